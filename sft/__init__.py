@@ -1,0 +1,19 @@
+"""Fine-tune an LLM with TRL, and lend the same GPU to vLLM at every evaluation."""
+
+from typing import TYPE_CHECKING, Any
+
+from sft.api import train_and_evaluate
+
+if TYPE_CHECKING:
+    from sft.training.drop_in import SFTTrainerWithVLLMEval
+
+__all__ = ["SFTTrainerWithVLLMEval", "train_and_evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing TRL takes seconds, which `--help` and a refused flag must not pay.
+    if name == "SFTTrainerWithVLLMEval":
+        from sft.training.drop_in import SFTTrainerWithVLLMEval
+
+        return SFTTrainerWithVLLMEval
+    raise AttributeError(f"module 'sft' has no attribute {name!r}")

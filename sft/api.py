@@ -1,0 +1,37 @@
+"""The Python counterpart of the command line."""
+
+from os import PathLike
+from typing import Any
+
+from sft.scoring.scorer import ScoreFunction
+
+
+def train_and_evaluate(
+    model_name: str | PathLike[str],
+    dataset_path: str | PathLike[str],
+    score_func: ScoreFunction | str | None = None,
+    res_key: str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Do what `sft train` does. `settings` are its flags, without the dashes.
+
+    Returns `output_dir`, `best_step`, `best_model` (a folder), `metrics` (by step) and `unscored` (steps).
+    Bad input raises `ValueError`.
+    """
+    from sft.commands.train import train
+    from sft.scoring.scorer import name_of
+    from sft.settings import Settings, resolve
+
+    given = {"model": model_name, "dataset": dataset_path, **settings}
+    if res_key is not None:
+        given["res_key"] = res_key
+    if score_func is not None:
+        given["score"] = name_of(score_func) if callable(score_func) else score_func
+    outcome = train(resolve(Settings, given), score_func if callable(score_func) else None)
+    return {
+        "output_dir": outcome.folder,
+        "best_step": outcome.best_step,
+        "best_model": outcome.best_model,
+        "metrics": outcome.metrics,
+        "unscored": list(outcome.unscored),
+    }

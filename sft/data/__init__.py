@@ -1,0 +1,1 @@
+"""Files and Hub ids, to conversations, to tokens."""

@@ -1,0 +1,1 @@
+"""What answers the prompts, how weights reach it, and where it runs."""

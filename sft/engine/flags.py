@@ -1,0 +1,51 @@
+"""The flags that `vllm serve` is started with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MODEL_NAME = "sft"
+
+
+@dataclass(frozen=True)
+class EngineSize:
+    longest: int
+    """Tokens in the longest prompt and answer."""
+    sequences: int
+    batched_tokens: int
+    cache_bytes: int
+    gpu_share: float | None
+    """The share of the GPU that must be free for the engine to start. None without a GPU."""
+
+
+def serve_flags(
+    size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, user: Sequence[str]
+) -> list[str]:
+    tuning = {
+        "--max-num-seqs": size.sequences,
+        "--max-num-batched-tokens": size.batched_tokens,
+        # Given a size, vLLM skips the profiling that fails when another process takes or frees GPU memory.
+        "--kv-cache-memory-bytes": size.cache_bytes,
+        "--stream-interval": 64,
+    }
+    fixed = {
+        "--served-model-name": MODEL_NAME,
+        "--worker-extension-cls": "sft_inside.worker.Extension",
+        "--load-format": "dummy",  # Every weight comes from the trainer, those of step 0 too.
+        "--generation-config": "vllm",  # Otherwise the model's sampling defaults apply even to greedy requests.
+        "--dtype": dtype,
+        "--max-model-len": size.longest,
+        **({"--gpu-memory-utilization": f"{size.gpu_share:.3f}"} if size.gpu_share else {}),
+    }
+    switches = {
+        "--enable-sleep-mode": sleeps and size.gpu_share is not None,
+        "--trust-remote-code": remote_code,
+        "--disable-uvicorn-access-log": True,
+        # Its periodic lines would pass for progress in the log.
+        "--disable-log-stats": True,
+    }
+    # The last mention of a flag wins, so the user's override our tuning and nothing else.
+    return [*_words(tuning), *user, *_words(fixed), *(flag for flag, wanted in switches.items() if wanted)]
+
+
+def _words(flags: dict[str, object] | dict[str, int]) -> list[str]:
+    return [str(word) for pair in flags.items() for word in pair]

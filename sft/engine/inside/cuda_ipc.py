@@ -1,0 +1,71 @@
+"""GPU memory that two processes can see.
+
+This goes to the driver, not through torch's sharing: the two sides may run different builds of torch, and
+memory from torch's expandable segments has no IPC handle.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+
+_LAZY_PEER_ACCESS = 1
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+class SharedMemory:
+    """`size` bytes on the current GPU: new ones, or those that another process's `handle` names."""
+
+    def __init__(self, size: int, handle: str | None = None) -> None:
+        torch.cuda.current_stream().synchronize()  # Also binds this thread to the GPU's context.
+        self.size = size
+        self._owned = handle is None
+        self._address = ctypes.c_uint64()
+        if handle is None:
+            _call("cuMemAlloc_v2", ctypes.byref(self._address), ctypes.c_size_t(size))
+            exported = _Handle()
+            try:
+                _call("cuIpcGetMemHandle", ctypes.byref(exported), self._address)
+            except RuntimeError:
+                _call("cuMemFree_v2", self._address)
+                raise
+            handle = bytes(exported).hex()
+        else:
+            imported = _Handle.from_buffer_copy(bytes.fromhex(handle))
+            _call("cuIpcOpenMemHandle_v2", ctypes.byref(self._address), imported, _LAZY_PEER_ACCESS)
+        self.handle = handle
+        self._bytes = torch.as_tensor(_Bytes(self._address.value, size), device="cuda")
+
+    def tensor(self, offset: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+        size = torch.Size(shape).numel() * dtype.itemsize
+        return self._bytes[offset : offset + size].view(dtype).view(shape)
+
+    def close(self) -> None:
+        torch.cuda.current_stream().synchronize()
+        _call("cuMemFree_v2" if self._owned else "cuIpcCloseMemHandle", self._address)
+
+
+class _Bytes:
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 2,
+        }
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        name = ctypes.c_char_p()
+        _driver().cuGetErrorName(status, ctypes.byref(name))
+        raise RuntimeError(f"{function} failed with {(name.value or b'').decode()} ({status})")

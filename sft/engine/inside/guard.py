@@ -1,0 +1,49 @@
+"""Run a command for as long as its owner holds a file lock: `guard.py PRIVATE_FOLDER COMMAND...`
+
+The kernel releases the lock however the owner ends. vLLM's workers do not watch their parent, so the guard
+kills the command's whole process group, and exits only when all of it is gone and its GPU memory is free.
+"""
+
+import ctypes
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+LOCK = "owner.lock"
+GROUP = "group"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(private: Path, command: list[str]) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    lock = (private / LOCK).open("r+")
+    child = subprocess.Popen(command, preexec_fn=os.setpgrp)
+    (private / GROUP).write_text(str(child.pid))
+
+    def kill(*_: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+    def kill_when_released() -> None:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        kill()
+
+    signal.signal(signal.SIGTERM, kill)
+    threading.Thread(target=kill_when_released, daemon=True).start()
+    status = child.wait()
+    kill()
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-child.pid, 0)
+    shutil.rmtree(private, ignore_errors=True)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

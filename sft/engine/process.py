@@ -1,0 +1,83 @@
+"""vLLM as a child process."""
+
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from sft.engine.inside import guard
+from sft.engine.server import ENVIRONMENT, SOCKET, Launch
+from sft.errors import InputError
+
+
+class ChildProcesses:
+    def __init__(self) -> None:
+        folders = [os.environ.get("PATH", ""), str(Path(sys.executable).parent)]
+        found = shutil.which("vllm", path=os.pathsep.join(folders))
+        if found is None:
+            raise InputError(
+                "vLLM is not installed: there is no `vllm` on PATH. Install it with `make install-vllm` or this "
+                "package's `vllm` extra, or accept slow evaluations with --engine transformers."
+            )
+        self._executable = found
+
+    def start(self, launch: Launch) -> "ChildProcess":
+        return ChildProcess(self._executable, launch)
+
+
+class ChildProcess:
+    def __init__(self, executable: str, launch: Launch) -> None:
+        # Not under TMPDIR or the run folder: a socket needs a local path of at most 107 bytes.
+        self._private = Path(tempfile.mkdtemp(prefix="sft-", dir="/tmp"))
+        self.socket = self._private / SOCKET
+        self._lock = (self._private / guard.LOCK).open("w")
+        fcntl.lockf(self._lock, fcntl.LOCK_EX)  # Unlike flock, forked data loaders do not inherit it.
+        serve = [
+            executable,
+            "serve",
+            str(launch.exchange / "model"),
+            *launch.flags,
+            "--uds",
+            str(self.socket),
+        ]
+        with launch.log.open("ab") as log:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-I", guard.__file__, str(self._private), *serve],
+                env=self._environment(executable, launch),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the trainer, which stops the engine in good order.
+            )
+
+    def ended(self, wait: float) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            return self._guard.wait(wait)
+        return None
+
+    def stop(self) -> None:
+        self._lock.close()
+        if self._guard.wait() < 0:  # The guard was killed before it could do its work.
+            with suppress(FileNotFoundError, ProcessLookupError, ValueError):
+                os.killpg(int((self._private / guard.GROUP).read_text()), signal.SIGKILL)
+        shutil.rmtree(self._private, ignore_errors=True)
+
+    def _environment(self, executable: str, launch: Launch) -> dict[str, str]:
+        environment = os.environ | ENVIRONMENT | {"VLLM_RPC_BASE_PATH": str(self._private)}
+        # vLLM's compiler calls tools, such as ninja, that are installed beside it.
+        for name, first in {"PYTHONPATH": launch.exchange, "PATH": Path(executable).parent}.items():
+            environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+        # The trainer's allocator settings, such as expandable segments, do not suit sleep mode.
+        for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VLLM_API_KEY"):
+            environment.pop(name, None)
+        if launch.gpu is not None:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            environment["CUDA_VISIBLE_DEVICES"] = (
+                visible.split(",")[launch.gpu] if visible else str(launch.gpu)
+            )
+        return environment

@@ -1,0 +1,44 @@
+"""A running `vllm serve`, wherever it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": "1",  # Opens /sleep, /wake_up and /collective_rpc, which take no key.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+SOCKET = "vllm.sock"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What to start."""
+
+    exchange: Path
+    """Holds `model/`, to serve, and `sft_inside/`, to import."""
+    flags: Sequence[str]
+    log: Path
+    gpu: int | None
+    """The trainer's number for the GPU."""
+
+
+class Server(Protocol):
+    socket: Path
+
+    def ended(self, wait: float) -> int | None:
+        """The exit status, if the server has ended or does so within `wait` seconds."""
+
+    def stop(self) -> None:
+        """Return when the server and its workers are gone."""
+
+
+class Place(Protocol):
+    """Where servers run."""
+
+    def start(self, launch: Launch) -> Server: ...

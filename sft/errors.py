@@ -1,0 +1,26 @@
+"""The faults that we report in one line, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something that the user gave is wrong. The message names it and the remedy."""
+
+
+class EngineError(RuntimeError):
+    """The engine failed, or gave answers that cannot be trusted."""
+
+
+class ScorerError(RuntimeError):
+    """The score function raised, or returned something that is not a score."""
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the known name nearest to a misspelt one, or nothing."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -1,0 +1,63 @@
+"""Writes that a reader, or a run resumed after a crash, sees whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial-"
+
+
+def write_json(path: Path, content: Any) -> None:
+    with staged(path) as partial:
+        text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False, default=str)
+        partial.write_text(text + "\n", encoding="utf-8")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a hidden name for a file or folder, which takes `path`'s place once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(PARTIAL + path.name)
+    _delete(partial)
+    try:
+        yield partial
+        for written in [*partial.rglob("*"), partial]:
+            _flush(written)
+        if path.is_dir():
+            discard(path)
+        partial.replace(path)
+        _flush(path.parent)
+    finally:
+        _delete(partial)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder without ever leaving half of it under its name."""
+    doomed = folder.with_name(f"{PARTIAL}old-{folder.name}")
+    _delete(doomed)
+    _delete(folder.rename(doomed))
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed process left half-written."""
+    for path in list(folder.glob(f"{PARTIAL}*")):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,132 @@
+"""Where a run keeps its record, evaluations and checkpoints."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sft.errors import InputError
+from sft.run import atomic
+from sft.run.evaluation import Evaluation
+from sft.run.selection import Selection
+
+FORMAT = 1
+_PACKAGES = ["sft", "torch", "transformers", "trl", "peft", "datasets", "bitsandbytes", "vllm"]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.best = self.path / "best"
+        self.logs = self.path / "logs"
+        self.exchange = self.path / ".exchange"
+        """Shared with the engine while it runs."""
+        self._record = self.path / "run.json"
+        self._evaluations = self.path / "eval_steps"
+        self._lock = self.path / ".lock"
+
+    def refuse_if_foreign(self) -> None:
+        if self.path.is_file() or (self.path.is_dir() and not self.record() and any(self.path.glob("[!.]*"))):
+            raise InputError(
+                f"{self.path} is not empty and is not a run of sft. Choose another --output_dir."
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only writer. The kernel frees the lock however the process ends."""
+        lock = FileLock(self._lock)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Wait, or change --output_dir.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Change --output_dir.") from None
+        try:
+            atomic.sweep(self.path)
+            atomic.sweep(self._evaluations)
+            shutil.rmtree(self.exchange, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+
+    def record(self) -> dict[str, Any]:
+        """The content of `run.json`; empty where there is none of ours."""
+        try:
+            record = json.loads(self._record.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return {}
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            return {}
+        if record["format"] > FORMAT:
+            raise InputError(f"{self.path} was written by a newer sft (format {record['format']}). Upgrade.")
+        return record
+
+    def update(self, **fields: Any) -> None:
+        first = {"format": FORMAT, "status": "running", "best_step": None}
+        atomic.write_json(self._record, first | self.record() | fields)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Keep the status in `run.json` true to how the block ends."""
+        self.update(status="running", versions=_versions())
+        try:
+            yield
+        except BaseException as error:
+            self.update(status="failed" if isinstance(error, Exception) else "interrupted")
+            raise
+        self.update(status="finished")
+
+    def evaluations(self) -> list[Evaluation]:
+        steps = _steps(self._evaluations, r"eval_(\d+)\.json")
+        return [Evaluation.model_validate_json(self._evaluation(step).read_bytes()) for step in steps]
+
+    def save(self, evaluation: Evaluation) -> None:
+        atomic.write_json(self._evaluation(evaluation.step), evaluation.model_dump())
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def checkpoints(self) -> list[int]:
+        return _steps(self.path, r"checkpoint-(\d+)")
+
+    def settle(self, selection: Selection, keep: int | None) -> None:
+        """Record the best step, and delete the checkpoints that nothing needs. None keeps them all."""
+        evaluations = self.evaluations()
+        self.update(best_step=selection.best_step(evaluations))
+        for step in selection.expendable(self.checkpoints(), evaluations, keep) if keep else []:
+            atomic.discard(self.checkpoint(step))
+
+    def set_aside(self, first_step: int) -> None:
+        """Move away what belongs to `first_step` and later: training is about to make other weights there."""
+        stale = []
+        for evaluation in self.evaluations():
+            if evaluation.step >= first_step and evaluation.status == "pending":
+                self._evaluation(evaluation.step).unlink()
+            elif evaluation.step >= first_step:
+                stale.append(self._evaluation(evaluation.step))
+        stale += [self.checkpoint(step) for step in self.checkpoints() if step >= first_step]
+        if stale:
+            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+            for path in [*stale, *filter(Path.exists, [self.best])]:
+                path.rename(aside / path.name)
+
+    def _evaluation(self, step: int) -> Path:
+        return self._evaluations / f"eval_{step}.json"
+
+
+def _steps(folder: Path, pattern: str) -> list[int]:
+    return sorted(int(match[1]) for path in folder.glob("*") if (match := re.fullmatch(pattern, path.name)))
+
+
+def _versions() -> dict[str, str]:
+    return {
+        name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]
+    }

@@ -1,0 +1,45 @@
+"""Where progress goes: stderr, and the run folder's log."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from tqdm import tqdm
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning" if record.levelno >= logging.WARNING else "sft"
+        tqdm.write(f"{label}: {record.getMessage()}", file=sys.stderr)
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("sft")
+    level = logger.level
+    logger.setLevel(level or logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        handler.close()
+
+
+@contextmanager
+def progress_on_stderr() -> Iterator[None]:
+    """Stdout is for results, so whatever the trainer or a score function prints goes to stderr too."""
+    with redirect_stdout(sys.stderr), _handled_by(_AboveProgressBars()):
+        yield
+
+
+@contextmanager
+def logged_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    with _handled_by(handler):
+        yield

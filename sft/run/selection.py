@@ -1,0 +1,30 @@
+"""Which step is best and which checkpoints stay: pure functions of the saved evaluations."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sft.run.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Selection:
+    metric: str = "final"
+    lower_is_better: bool = False
+
+    def merits(self, evaluations: Iterable[Evaluation]) -> dict[int, float]:
+        """The metric of each scored step, signed so that more is better."""
+        sign = -1 if self.lower_is_better else 1
+        return {e.step: sign * e.metrics[self.metric] for e in evaluations if e.status == "scored"}
+
+    def best_step(self, evaluations: Iterable[Evaluation]) -> int | None:
+        """Step 0 is the baseline and never the best. A tie goes to the later step."""
+        ranked = [(merit, step) for step, merit in self.merits(evaluations).items() if step > 0]
+        return max(ranked)[1] if ranked else None
+
+    def expendable(
+        self, checkpoints: Sequence[int], evaluations: Sequence[Evaluation], keep: int
+    ) -> list[int]:
+        """The checkpoints that are not the best, not among the `keep` newest, and not waiting for a score."""
+        kept = {self.best_step(evaluations), *sorted(checkpoints)[-keep:]}
+        kept |= {e.step for e in evaluations if e.status != "scored"}
+        return [step for step in checkpoints if step not in kept]

@@ -1,0 +1,1 @@
+"""Score functions. Imports no torch."""

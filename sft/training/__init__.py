@@ -1,0 +1,1 @@
+"""The model, the trainer, and stepping aside for the engine."""

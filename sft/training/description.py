@@ -1,0 +1,93 @@
+"""Everything about a model but its weights: config, tokenizer and stop tokens."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from sft.errors import InputError, one_line
+from sft.settings import ModelSettings
+
+_UNLIMITED = 2**31
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    base: str
+    adapter: str | None
+    config: Any
+    tokenizer: Any
+    stop_ids: list[int]
+    revision: str
+    """The Hub commit, or a hash of a folder's weight files by name, size and first megabyte."""
+
+
+def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescription:
+    """Read the small files of `--model`. `revision` is what an earlier `describe` of a Hub model gave."""
+    name = settings.model
+    if Path(name).is_file() or (name.startswith((".", "/")) and not Path(name).is_dir()):
+        raise InputError(f"--model {name} is not a folder. Name a model's folder or a Hub id.")
+    try:
+        adapter_file = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
+        base = (
+            json.loads(Path(adapter_file).read_bytes())["base_model_name_or_path"] if adapter_file else name
+        )
+        pinned = revision if not adapter_file and not Path(base).is_dir() else None
+        options = {"trust_remote_code": settings.trust_remote_code, "revision": pinned}
+        config = AutoConfig.from_pretrained(base, **options)
+        own_tokenizer = cached_file(
+            name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
+        )
+        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, **options)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"Cannot load --model {name} ({one_line(error):.300}). Check the name, HF_TOKEN if it is gated, "
+            "and --trust_remote_code if it brings its own code."
+        ) from error
+    generation = config.get_text_config()
+    with suppress(OSError):  # Not every model has a generation_config.json.
+        generation = GenerationConfig.from_pretrained(base, revision=pinned)
+    if settings.yarn_factor:
+        _stretch(config.get_text_config(), settings.yarn_factor, settings.yarn_original_length)
+        tokenizer.model_max_length = max(tokenizer.model_max_length, context_of(config))
+    identity = _folder_hash(Path(name)) if Path(name).is_dir() else str(config._commit_hash)
+    return ModelDescription(
+        base, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity
+    )
+
+
+def stop_ids_of(config: Any) -> list[int]:
+    ids = getattr(config, "eos_token_id", None)
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def context_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+
+def _stretch(config: Any, factor: float, original: int | None) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("default", "yarn"):
+        raise InputError(
+            "--yarn_factor needs a model with plain rotary positions, and this is not one. Remove it."
+        )
+    original = original or rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    config.rope_parameters = rope | {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": original,
+    }
+    config.max_position_embeddings = int(factor * original)
+
+
+def _folder_hash(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]):
+        with path.open("rb") as file:
+            digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(1 << 20))
+    return digest.hexdigest()

@@ -1,0 +1,129 @@
+"""The trainer for a user's own TRL script."""
+
+import inspect
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from trl import SFTTrainer
+
+from sft.data.examples import Exam, make_exam
+from sft.data.rendering import Renderer
+from sft.data.trl_rows import from_trl
+from sft.engine.places import choose_place
+from sft.errors import EngineError, InputError, ScorerError
+from sft.run.log import logged_to
+from sft.run.outcome import Outcome
+from sft.run.selection import Selection
+from sft.scoring.loading import load_score_function
+from sft.scoring.scorer import ScoreFunction, Scorer, name_of
+from sft.settings import EngineSettings, EvaluationSettings, resolve
+from sft.training.description import context_of, stop_ids_of
+from sft.training.trainer import EvaluatingTrainer, Examiner
+
+logger = logging.getLogger(__name__)
+
+
+class SFTTrainerWithVLLMEval(EvaluatingTrainer):
+    """`trl.SFTTrainer`, whose evaluations generate answers and score them with `score_func`.
+
+    Training is TRL's, unchanged. `eval_dataset` holds `prompt` and `completion`, or `messages` whose last is
+    the reference. `max_new_tokens`, `engine`, `swap`, `vllm` and `stall_timeout` are the flags of those names.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: Any = None,
+        *more: Any,
+        score_func: ScoreFunction | str = "exact",
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> None:
+        engine = resolve(
+            EngineSettings, {k: options.pop(k) for k in EngineSettings.model_fields if k in options}
+        )
+        self._max_new_tokens = resolve(EvaluationSettings, {"max_new_tokens": max_new_tokens}).max_new_tokens
+        given = inspect.signature(SFTTrainer).bind(model, args, *more, **options).arguments
+        if given.get("eval_dataset") is None or isinstance(given["eval_dataset"], dict):
+            raise InputError("SFTTrainerWithVLLMEval needs one dataset as eval_dataset, to answer and score.")
+        if given.get("compute_metrics"):
+            raise InputError("compute_metrics is never called here. Return those metrics from score_func.")
+        rows, chat = from_trl(given["eval_dataset"])
+        metric = (getattr(args, "metric_for_best_model", None) or "loss").removeprefix("eval_")
+        # `loss` is what TrainingArguments fills in by itself, together with "lower is better".
+        lower = getattr(args, "greater_is_better", None) is False
+        selection = Selection() if metric == "loss" else Selection(metric, lower)
+        scorer = Scorer(
+            score_func if callable(score_func) else load_score_function(score_func), selection.metric
+        )
+        scorer.rehearse([row.answer for row in rows])
+        place = choose_place(engine, on_gpu=False if getattr(args, "use_cpu", False) else None)
+
+        super().__init__(model, args, *more, **options)
+        self.args.metric_for_best_model = selection.metric
+        self.args.greater_is_better = not selection.lower_is_better
+        renderer = Renderer(self._tokenizer, stop_ids_of(self.model.generation_config), chat)
+        exam = make_exam(rows, renderer, context_of(self.model.config), self._max_new_tokens)
+        self.examiner = Examiner(exam, renderer, scorer, selection, place, engine)
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
+        if self.args.eval_strategy == "no":
+            logger.warning(
+                "eval_strategy is 'no', so nothing is scored during training and there is no best/."
+            )
+        with self.run.claimed(), logged_to(self.run.logs / "train.log"):
+            checkpoint = self._starting_point(resume_from_checkpoint)
+            with self.run.running():
+                score = name_of(self.examiner.scorer.function)
+                self.run.update(
+                    settings={
+                        "score": score,
+                        **vars(self.examiner.selection),
+                        **self.examiner.engine.model_dump(),
+                    }
+                )
+                output = super().train(checkpoint, **options)
+            for warning in Outcome(self.run, self.examiner.selection).warnings():
+                logger.warning("%s", warning)
+        return output
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> Any:
+        """Outside the training's own schedule, this returns and logs the metrics and records nothing."""
+        if self._evaluator and eval_dataset is None:
+            return super().evaluate(metric_key_prefix=metric_key_prefix)
+        if self._evaluator:
+            raise InputError("Another dataset can be evaluated before or after train(), not during it.")
+        exam = self.examiner.exam if eval_dataset is None else self._exam(eval_dataset)
+        with self.run.claimed(), closing(self._make_evaluator(exam)) as evaluator:
+            evaluation = evaluator.evaluate(
+                self.state.global_step, self.optimizer, save=lambda evaluation: None
+            )
+        if evaluation.status != "scored":
+            raise (EngineError if evaluation.status == "failed" else ScorerError)(evaluation.error)
+        return self._publish(evaluation, metric_key_prefix)
+
+    def _exam(self, dataset: Any) -> Exam:
+        rows, _ = from_trl(dataset)
+        return make_exam(rows, self.examiner.renderer, context_of(self.model.config), self._max_new_tokens)
+
+    def _starting_point(self, wanted: str | Path | bool | None) -> Path | None:
+        steps = self.run.checkpoints()
+        if not wanted:
+            if steps or self.run.best.exists():
+                raise InputError(
+                    f"{self.run.path} holds an earlier run. Pass resume_from_checkpoint=True, or change output_dir."
+                )
+            self.run.set_aside(0)
+            return None
+        if wanted is True and not steps:
+            raise InputError(f"{self.run.path} has no checkpoint to resume from. Call train() without one.")
+        checkpoint = self.run.checkpoint(steps[-1]) if wanted is True else Path(wanted).absolute()
+        own = next(
+            (step for step in steps if self.run.checkpoint(step).resolve() == checkpoint.resolve()), None
+        )
+        self.run.set_aside(0 if own is None else own + 1)
+        return checkpoint

@@ -1,0 +1,56 @@
+"""Writing the model as a folder that transformers and vLLM load."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+from sft.data.rendering import Renderer
+from sft.engine.handover import summed, write_bucket
+from sft.engine.inside.checksum import Checksum
+from sft.training.weights import plain_model, tied_copies, weight_stream
+
+
+def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
+    """All but the weights. The engine starts from this too, so it cannot differ from `best/`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    plain = plain_model(model)
+    config = copy.deepcopy(plain.config)
+    config.architectures = [type(plain).__name__]
+    config.dtype = plain.dtype
+    for part in (config, config.get_text_config()):
+        part.use_cache = True
+        if not tied_copies(model):
+            part.tie_word_embeddings = False
+    if plain._auto_class is not None:
+        custom_object_save(plain, folder, config=config)
+    config.save_pretrained(folder)
+
+    generation = copy.deepcopy(plain.generation_config)
+    generation.update(eos_token_id=renderer.stop_ids, use_cache=True, _from_model_config=False)
+    generation.to_json_file(folder / "generation_config.json")
+
+    renderer.tokenizer.save_pretrained(folder)
+    if template := renderer.serving_template():
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def write_model(model: Any, renderer: Renderer, folder: Path) -> str:
+    """Returns the checksum of the weights written."""
+    write_description(model, renderer, folder)
+    checksum = Checksum()
+    shards: dict[str, str] = {}
+    size = 0
+    for number, bucket in enumerate(summed(weight_stream(model), checksum), 1):
+        shard = f"model-{number:05}.safetensors"
+        write_bucket(bucket, folder / shard)
+        shards |= dict.fromkeys(bucket, shard)
+        size += sum(tensor.nbytes for tensor in bucket.values())
+    if number == 1:
+        (folder / shard).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": shards}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+    return checksum.hexdigest()

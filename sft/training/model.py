@@ -1,0 +1,77 @@
+"""Loading weights, all of them or none: a tensor that is silently left out would be trained or scored."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft.utils import load_peft_weights, set_peft_model_state_dict
+from transformers import AutoModelForCausalLM
+
+from sft.errors import InputError, one_line
+from sft.training.description import ModelDescription
+
+
+def training_dtype() -> torch.dtype:
+    """bf16 where the GPU has it. fp16 overflows in many models, and bf16 is slow on a CPU."""
+    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_model(description: ModelDescription, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    try:
+        model = _complete(
+            AutoModelForCausalLM,
+            description.base,
+            config=description.config,
+            revision=description.config._commit_hash,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+        )
+        if description.adapter:
+            model = get_peft_model(model, PeftConfig.from_pretrained(description.adapter))
+            _load_adapter(model, description.adapter)
+            model = model.merge_and_unload().requires_grad_(True)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        name = description.adapter or description.base
+        raise InputError(
+            f"Cannot load the weights of {name} ({one_line(error):.300}). Check --model."
+        ) from error
+    return model
+
+
+def lora_config(rank: int) -> LoraConfig:
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def load_checkpoint(model: Any, checkpoint: Path) -> None:
+    """Copy a checkpoint's weights into the live parameters."""
+    if isinstance(model, PeftModel):
+        _load_adapter(model, str(checkpoint))
+    else:
+        # Trainer would match saved names against live ones, and only warn in the models where they differ.
+        model.load_state_dict(_complete(type(model), str(checkpoint), dtype=model.dtype).state_dict())
+
+
+def _complete(kind: Any, source: str, **options: Any) -> Any:
+    model, report = kind.from_pretrained(source, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. Use a whole copy."
+        )
+    return model
+
+
+def _load_adapter(model: Any, source: str) -> None:
+    saved = load_peft_weights(source, device="cpu")
+    expected = get_peft_model_state_dict(
+        model, adapter_name=model.active_adapter, save_embedding_layers=False
+    )
+    result = set_peft_model_state_dict(model, dict(saved), adapter_name=model.active_adapter)
+    if strays := [*result.unexpected_keys, *sorted(expected.keys() - saved.keys())]:
+        raise InputError(
+            f"The adapter in {source} does not fit its base model: {len(strays)} tensors have no counterpart, "
+            f"such as {strays[0]}. Check base_model_name_or_path and target_modules in adapter_config.json."
+        )

@@ -1,0 +1,73 @@
+"""The default recipe, as TRL's configuration."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from trl import SFTConfig
+
+from sft.errors import InputError, one_line, suggestion
+from sft.settings import Settings
+from sft.training.memory import ENGINE_ASLEEP, Footprint, measure_gpu
+
+
+def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) -> SFTConfig:
+    on_gpu = torch.cuda.is_available()
+    defaults = {
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 0.1,
+        "optim": "adamw_8bit",
+        "bf16": dtype == torch.bfloat16,
+        "use_cpu": not on_gpu,
+        "dataloader_pin_memory": on_gpu,
+        "gradient_checkpointing": False,
+        "save_strategy": "steps" if "save_steps" in settings.trainer else "no",
+    }
+    ours = {
+        "output_dir": str(settings.run_path),
+        "learning_rate": settings.learning_rate,
+        "per_device_train_batch_size": settings.batch_size,
+        "num_train_epochs": settings.epochs,
+        "max_steps": settings.max_steps or -1,
+        # The rows are already checked against the limit, so TRL needs one only to size its packs.
+        "max_length": max_length if settings.trainer.get("packing") else None,
+        "seed": settings.seed,
+        "eval_strategy": "steps",
+        "eval_steps": settings.eval_steps,
+        "eval_on_start": True,
+        "save_total_limit": settings.keep_checkpoints,
+    }
+    passed = _typed(settings.trainer)
+    try:
+        arguments = SFTConfig(**defaults | passed | ours)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--trainer is refused by TRL ({one_line(error)}). Correct it.") from error
+    if arguments.n_gpu > 1:
+        arguments._n_gpu = 1  # Train on the first visible GPU, where Trainer would try DataParallel.
+    return arguments
+
+
+def needs_checkpointing(model: Any, arguments: SFTConfig, longest_row: int) -> bool:
+    """Whether the longest batch would not fit if its activations were kept."""
+    gpu = measure_gpu(arguments.device)
+    footprint = Footprint.of(model, arguments.optim, model.dtype.itemsize)
+    tokens = arguments.per_device_train_batch_size * (arguments.max_length or longest_row)
+    return (
+        gpu is not None and footprint.training(tokens, checkpointing=False) + ENGINE_ASLEEP > 0.9 * gpu.ours
+    )
+
+
+def _typed(given: dict[str, Any]) -> dict[str, Any]:
+    """SFTConfig checks no types, and YAML reads `1e-2` as text."""
+    kinds = {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
+    typed = dict(given)
+    for name, value in given.items():
+        if name not in kinds:
+            raise InputError(f"--trainer: SFTConfig has no field {name!r}.{suggestion(str(name), kinds)}")
+        if kinds[name] in (int, float, bool, int | None, float | None, bool | None):
+            try:
+                typed[name] = TypeAdapter(kinds[name]).validate_python(value)
+            except ValidationError as error:
+                raise InputError(f"--trainer: {name}: {error.errors()[0]['msg']}, not {value!r}.") from None
+    return typed

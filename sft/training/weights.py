@@ -1,0 +1,97 @@
+"""The one way that weights leave the trainer: buckets of tensors under their checkpoint names."""
+
+import copy
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from transformers.core_model_loading import revert_weight_conversion
+
+from sft.engine.interface import Bucket
+from sft.errors import InputError
+
+BUCKET_BYTES = 512 << 20
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+def weight_stream(model: Any, bucket_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
+    """The model as a plain checkpoint, adapters merged. The live weights are read and never written.
+
+    A bucket holds at most `bucket_bytes`, unless it is a single larger tensor.
+    """
+    bucket: Bucket = {}
+    size = 0
+    for name, tensor in _saved_tensors(model):
+        if bucket and size + tensor.nbytes > bucket_bytes:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    yield bucket
+
+
+def plain_model(model: Any) -> Any:
+    """The transformers model inside a PEFT one. Its modules still carry the adapters."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def refuse_unmergeable(model: Any) -> None:
+    if getattr(plain_model(model), "is_quantized", False):
+        raise InputError("A quantized model cannot be handed to the engine. Load it without quantization.")
+    if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+        raise InputError("A learned prompt cannot be merged into the weights. Use an adapter such as LoRA.")
+
+
+def tied_copies(model: Any) -> set[str]:
+    """The parameters that repeat another, and so are not saved. An adapter on either one parts them."""
+    plain = plain_model(model)
+    ties: dict[str, str] = plain.all_tied_weights_keys
+    for name in [*ties, *ties.values()]:
+        if isinstance(
+            plain.get_submodule(name.rpartition(".")[0]), BaseTunerLayer | AuxiliaryTrainingWrapper
+        ):
+            return set()
+    return {name for name, first in ties.items() if plain.get_parameter(name) is plain.get_parameter(first)}
+
+
+def _saved_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    plain, copies = plain_model(model), tied_copies(model)
+    live = ((name, tensor) for name, tensor in _merged(plain, "") if name not in copies)
+    if getattr(plain, "_weight_conversions", None) == []:
+        yield from live
+        return
+    # Some models fuse, split or rename tensors on loading. That never reaches across layers.
+    for _, layer in groupby(live, key=lambda item: match[0] if (match := _LAYER.match(item[0])) else ""):
+        yield from revert_weight_conversion(plain, dict(layer)).items()
+
+
+@torch.no_grad()
+def _merged(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if type(module) is lora.Linear and not module.lora_variant and not any(module.lora_bias.values()):
+        # The common case, without the copy of the module that the general one below needs.
+        for name, tensor in _merged(module.get_base_layer(), prefix):
+            for adapter in module.active_adapters if name == f"{prefix}weight" else ():
+                if adapter in module.lora_A and adapter not in module.merged_adapters:
+                    tensor = (tensor + module.get_delta_weight(adapter)).to(tensor.dtype)
+            yield name, tensor
+    elif isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        spare = copy.deepcopy(module)
+        if hasattr(spare, "unload_and_optionally_merge_module"):
+            bare = spare.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+        else:
+            spare.merge()
+            bare = spare.get_base_layer()
+        yield from _merged(bare, prefix)
+    else:
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield prefix + name, tensor.detach()
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from _merged(child, f"{prefix}{name}.")
