@@ -1,6 +1,5 @@
 """Answers from an OpenAI-compatible server: many streamed requests at once, each answer checked."""
 
-import json
 import queue
 import threading
 from typing import Any
@@ -63,38 +62,26 @@ def _send(
     try:
         while True:
             limit, indices = batches.get_nowait()
-            # The client's own handling of typed prompts and chunks costs more CPU than the engine's answers.
-            with client.completions.with_streaming_response.create(
-                model=MODEL_NAME,
-                prompt=None,
-                max_tokens=limit,
-                temperature=0,
-                stream=True,
-                extra_body={
-                    "prompt": [questions.prompts[index] for index in indices],
-                    "stop_token_ids": list(questions.stop_ids),
-                    "return_token_ids": True,
-                },
-            ) as response:
-                for line in _lines(response):
-                    if line.startswith(b"data: {"):
-                        chunk = json.loads(line.removeprefix(b"data: "))
-                        if "error" in chunk:
-                            raise EngineError(str(chunk["error"]))
-                        for choice in chunk["choices"]:
-                            events.put((indices[choice["index"]], choice))
+            body = {
+                "model": MODEL_NAME,
+                "prompt": [questions.prompts[index] for index in indices],
+                "max_tokens": limit,
+                "temperature": 0,
+                "stop_token_ids": list(questions.stop_ids),
+                "return_token_ids": True,
+                "stream": True,
+            }
+            # Untyped, because validating every token id would cost more time than generating it.
+            chunks: Any = client.post(
+                "/completions", body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
+            )
+            for chunk in chunks:
+                for choice in chunk["choices"]:
+                    events.put((indices[choice["index"]], choice))
     except queue.Empty:
         events.put(None)
     except Exception as error:
         events.put(error)
-
-
-def _lines(response: Any) -> Any:
-    """Split at newlines alone: `iter_lines` also splits at separators that JSON leaves inside a string."""
-    rest = b""
-    for data in response.iter_bytes():
-        *lines, rest = (rest + data).split(b"\n")
-        yield from lines
 
 
 def _checked(questions: Questions, index: int, tokens: list[int], reason: str | None) -> Answer:

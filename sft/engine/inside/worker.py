@@ -100,9 +100,14 @@ class _Load:
 
     def finish(self) -> dict[str, Any]:
         if self._layerwise:
-            from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+            from vllm.model_executor.model_loader.reload import layerwise
 
-            finalize_layerwise_reload(self._model, self._config)
+            # It builds each layer in fresh memory, where no NaN marks a part that never came.
+            for name, module in self._model.named_modules():
+                progress = layerwise.get_layerwise_info(module)
+                if type(module).__name__.endswith("Linear") and progress.can_load() and progress.load_numel:
+                    self._unloaded.add(name)
+            layerwise.finalize_layerwise_reload(self._model, self._config)
         floats = self._floats()
         poisoned = torch.stack([parameter.amax().float() for parameter in floats.values()]).isnan().tolist()
         self._unloaded |= {name for name, bad in zip(floats, poisoned, strict=True) if bad}

@@ -1,0 +1,58 @@
+import os
+import shutil
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def pytest_configure(config):
+    if "not gpu" in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models only lose by threads.
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    from tests.support import tiny
+
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def mock_vllm(tmp_path, monkeypatch):
+    """Puts the mock on PATH as `vllm`."""
+    from tests.support.mock_control import MockControl
+
+    control = MockControl(tmp_path / "mock")
+    monkeypatch.setenv("PATH", f"{control.folder}{os.pathsep}{os.environ['PATH']}")
+    return control
+
+
+@pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.vllm)])
+def either_vllm(request):
+    """Settings for a run on the mock, and for the same run on real vLLM."""
+    if request.param == "mock":
+        request.getfixturevalue("mock_vllm")
+    else:
+        assert shutil.which("vllm"), "these tests need a real `vllm` on PATH"
+    return {"engine": "process", "vllm": "--enforce-eager"}
+
+
+@pytest.fixture
+def job(model_dir, tmp_path):
+    """Runs a few seconds' training on the tiny model. Returns the result of `train_and_evaluate`."""
+    import sft
+    from tests.support import tiny
+
+    def run(score=None, name="run", **settings):
+        defaults = {"max_steps": 4, "eval_steps": 2, "learning_rate": 3e-3, "max_new_tokens": 8}
+        dataset = settings.pop("dataset", None) or tiny.write_dataset(tmp_path / "colours.json")
+        model = settings.pop("model", model_dir)
+        return sft.train_and_evaluate(model, dataset, score, "res", output_dir=tmp_path / name, **defaults | settings)
+
+    return run

@@ -1,0 +1,175 @@
+"""What we rely on in vLLM. Every test runs on the mock, and under `make test-gpu` on the real one."""
+
+import os
+import shutil
+import threading
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+
+from sft.engine.handover import by_file, checksum_of
+from sft.engine.inside.checksum import Checksum
+from sft.engine.interface import Questions
+from sft.errors import EngineError
+from sft.training.weights import weight_stream
+from tests.support import tiny
+from tests.support.engines import expected, running
+from tests.support.mock_control import MockControl
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+QUESTIONS = Questions([[5, 6, 7], [9] * 40, [11], [20, 30]], [6, 3, 6, 4], [0])
+
+
+@contextmanager
+def memory_churn():
+    """Take and free GPU memory, as a careless trainer might while vLLM starts."""
+    done = threading.Event()
+
+    def churn():
+        while DEVICE == "cuda" and not done.wait(0.2):
+            held = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+            done.wait(0.2)
+            del held
+            torch.cuda.empty_cache()
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.fixture(scope="module", params=["mock", pytest.param("real", marks=pytest.mark.vllm)])
+def engine(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engine")
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch, memory_churn():
+            if request.param == "mock":
+                patch.setenv("PATH", f"{MockControl(folder / 'mock').folder}{os.pathsep}{os.environ['PATH']}")
+            assert shutil.which("vllm"), "these tests need a real `vllm` on PATH"
+            started = stack.enter_context(running(folder))
+        started.is_real_on_gpu = request.param == "real" and DEVICE == "cuda"
+        started.drops_weights = request.param == "mock" or DEVICE == "cuda"
+        yield started
+
+
+def model(seed):
+    return tiny.model(seed).to(DEVICE)
+
+
+def wake(engine):
+    engine.wake("weights")
+    engine.wake("kv_cache")
+
+
+def test_answers_equal_those_of_transformers_for_each_new_set_of_weights(engine):
+    answers = []
+    for seed in (1, 2):
+        assert engine.load(weight_stream(model(seed), 40_000)) == checksum_of(weight_stream(model(seed)))
+        answers.append(engine.generate(QUESTIONS))
+        assert answers[-1] == expected(model(seed), QUESTIONS)
+    assert answers[0] != answers[1]
+
+
+def test_ipc_is_chosen_where_it_works_and_carries_the_same_weights(engine):
+    try:
+        obstacle = engine.try_ipc()
+        assert engine.uses_ipc == engine.is_real_on_gpu, obstacle
+        assert bool(obstacle) != engine.uses_ipc
+        engine.load(weight_stream(model(3), 40_000))
+        assert engine.generate(QUESTIONS) == expected(model(3), QUESTIONS)
+    finally:
+        engine.uses_ipc = False
+
+
+def test_a_long_shared_prefix_is_not_served_from_the_last_weights(engine):
+    shared = [n % 200 + 5 for n in range(300)]
+    questions = Questions([[*shared, last] for last in (7, 8, 9)], [8] * 3, [0])
+    for seed in (4, 5):
+        engine.load(weight_stream(model(seed)))
+        assert engine.generate(questions) == expected(model(seed), questions)
+
+
+def test_a_stop_token_ends_the_answer_and_is_returned(engine):
+    engine.load(weight_stream(model(1)))
+    (free,) = engine.generate(Questions([[5, 6, 7]], [6], [0]))
+    (stopped,) = engine.generate(Questions([[5, 6, 7]], [6], [free.tokens[0]]))
+    assert (free.finish_reason, stopped.finish_reason, stopped.tokens) == ("length", "stop", free.tokens[:1])
+
+
+def test_more_prompts_than_one_request_takes_come_back_in_order(engine):
+    questions = Questions([[n % 251 + 3, n % 7 + 3] for n in range(1100)], [1] * 1100, [0])
+    engine.load(weight_stream(model(1)))
+    pairs = zip(engine.generate(questions), expected(model(1), questions), strict=True)
+    # On a GPU, a few of so many choices are ties that round the other way.
+    assert sum(ours != theirs for ours, theirs in pairs) <= (11 if engine.is_real_on_gpu else 0)
+
+
+def test_sleep_drops_the_weights_and_a_load_restores_them(engine):
+    engine.load(weight_stream(model(1)))
+    engine.sleep()
+    assert engine._request("GET", "/health").is_success
+    wake(engine)
+    if engine.drops_weights:  # vLLM on a CPU frees nothing.
+        assert engine.generate(QUESTIONS) != expected(model(1), QUESTIONS)
+    engine.sleep()
+    engine.wake("weights")
+    engine.load(weight_stream(model(2)))
+    engine.wake("kv_cache")
+    assert engine.generate(QUESTIONS) == expected(model(2), QUESTIONS)
+
+
+def test_a_wrong_tag_wakes_nothing_and_says_nothing(engine):
+    engine.sleep()
+    engine._post("/wake_up", params={"tags": "cache"})
+    assert engine._request("GET", "/is_sleeping").json() == {"is_sleeping": True}
+    wake(engine)
+
+
+def test_sleep_aborts_a_running_answer_which_is_then_no_answer(engine, monkeypatch):
+    engine.load(weight_stream(model(1)))
+    questions = Questions([[5], [6]], [1, 500], [])
+    bar = questions.progress_bar()
+    bar.update = lambda: engine.sleep() if not bar.n and not setattr(bar, "n", 1) else None
+    monkeypatch.setattr(Questions, "progress_bar", lambda self: bar)
+    with pytest.raises(EngineError, match="finish reason abort"):
+        engine.generate(questions)
+    wake(engine)
+
+
+def test_a_request_past_the_length_limit_gives_no_answer(engine):
+    with pytest.raises(EngineError):
+        engine.generate(Questions([[5] * 510], [50], []))
+
+
+@pytest.mark.parametrize("missing", ["model.norm.weight", "model.layers.1.mlp.down_proj.weight"])
+def test_a_missing_tensor_is_named(engine, missing):
+    (bucket,) = weight_stream(model(1))
+    del bucket[missing]
+    with pytest.raises(EngineError, match=missing.split(".")[-2]):
+        engine.load([bucket])
+
+
+def test_a_missing_part_of_a_fused_parameter_is_noticed(engine):
+    (bucket,) = weight_stream(model(1))
+    del bucket["model.layers.0.self_attn.k_proj.weight"]
+    with pytest.raises(EngineError, match="self_attn"):
+        engine.load([bucket])
+
+
+def test_a_tensor_that_matches_no_parameter_is_an_error(engine):
+    (bucket,) = weight_stream(model(1))
+    with pytest.raises(EngineError, match="could not take"):
+        engine.load([bucket | {"stray.lora_A.weight": torch.ones(2, device=DEVICE)}])
+    engine.load([bucket])
+
+
+def test_other_weights_than_those_sent_fail_the_checksum(engine):
+    sent = Checksum()
+    for name, tensor in next(weight_stream(model(1))).items():
+        sent.add(name, tensor)
+    with pytest.raises(EngineError, match="other weights"):
+        engine.load_parcels(by_file(weight_stream(model(2)), engine._launch.exchange), sent)

@@ -1,0 +1,32 @@
+"""Starting an engine for the tiny model, outside a training run."""
+
+from contextlib import contextmanager
+
+import torch
+
+from sft.data.rendering import Renderer
+from sft.engine.embedded import TransformersEngine
+from sft.engine.flags import EngineSize, serve_flags
+from sft.engine.process import ChildProcesses
+from sft.engine.server import Launch
+from sft.engine.vllm import Vllm
+from sft.training.export import write_description
+from tests.support import tiny
+
+
+@contextmanager
+def running(folder, stall_timeout=300):
+    on_gpu = torch.cuda.is_available()
+    write_description(tiny.model(), Renderer(tiny.tokenizer()), folder / "exchange" / "model")
+    size = EngineSize(512, 128, 2048, 1 << 28, 0.05 if on_gpu else None)
+    flags = serve_flags(size, "float32", sleeps=True, remote_code=False, user=["--enforce-eager"])
+    launch = Launch(folder / "exchange", flags, folder / "vllm.log", 0 if on_gpu else None)
+    engine = Vllm(ChildProcesses(), launch, stall_timeout)
+    try:
+        yield engine
+    finally:
+        engine.stop()
+
+
+def expected(model, questions):
+    return TransformersEngine(model).generate(questions)

@@ -1,0 +1,190 @@
+"""`vllm serve` for tests: real HTTP, a real model, our real worker extension, and vLLM 0.26's bad habits.
+
+tests/engine/test_contract.py holds it to the real one. Faults are switched on through MockControl.
+"""
+
+import argparse
+import copy
+import importlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
+from urllib.parse import parse_qs, urlparse
+
+import torch
+from mock_model import FusedLlama
+
+FOLDER = Path(os.environ["MOCK_FOLDER"])
+BLOCK = 16
+LOCK = threading.Lock()
+
+
+def note(route, **details):
+    with LOCK, (FOLDER / "journal").open("a") as journal:
+        journal.write(json.dumps({"route": route, **details}) + "\n")
+
+
+def fault(name):
+    path = FOLDER / f"fault-{name}"
+    with LOCK:
+        left = int(path.read_text()) if path.exists() else 0
+        if left:
+            path.write_text(str(left - 1))
+    return left > 0
+
+
+def hang():
+    threading.Event().wait()
+
+
+class Engine:
+    device = torch.device("cpu")
+    model_config = None
+
+    def __init__(self, flags):
+        self.flags = flags
+        self.model = FusedLlama(json.loads(Path(flags.model, "config.json").read_text()))
+        self.asleep = set()
+        self.naps = 0
+        self.awake = threading.Event()
+        self.awake.set()
+        self.prefix_cache = {}
+
+    def get_model(self):
+        return self.model
+
+    def sleep(self, level):
+        if self.asleep:  # Half awake, it stays as it is.
+            return
+        self.asleep = {"weights", "kv_cache"}
+        self.naps += 1
+        self.awake.clear()
+        self.prefix_cache.clear()
+        for weight in self.model.parameters() if level == 2 else ():
+            weight.zero_()
+
+    def wake(self, tags):
+        if set(tags) <= self.asleep and not fault("stay_asleep"):
+            self.asleep -= set(tags or self.asleep)
+        if not self.asleep:
+            self.awake.set()
+
+    def rpc(self, method, arguments):
+        action = json.loads(arguments[0])["do"]
+        if "weights" in self.asleep and action != "probe":
+            os._exit(1)  # Writing to unmapped GPU memory.
+        if action == "take" and fault("ignore_weights"):
+            return {}
+        if action == "take" and fault("out_of_memory"):
+            return {"error": "OutOfMemoryError: CUDA out of memory"}
+        return getattr(self, method)(*arguments)
+
+    def answer(self, prompt, limit, stop_ids):
+        """Yields tokens, then the finish reason. A cached prefix keeps answering from the weights it met."""
+        naps, tokens = self.naps, []
+        model = self.model
+        if len(prompt) > BLOCK:
+            model = self.prefix_cache.setdefault(tuple(prompt[:BLOCK]), copy.deepcopy(model))
+        while len(tokens) < limit:
+            if self.naps != naps:
+                yield "abort"
+                return
+            tokens.append(model.next_token(prompt + tokens))
+            yield tokens[-1]
+            if tokens[-1] in stop_ids:
+                yield "stop"
+                return
+        yield "length"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, content=None, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def do_GET(self):
+        self.reply({"is_sleeping": bool(engine.asleep)} if self.path == "/is_sleeping" else None)
+
+    def do_POST(self):
+        url = urlparse(self.path)
+        query = parse_qs(url.query)
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        note(url.path, query=query, body=body)
+        if url.path == "/v1/completions":
+            return self.complete(body)
+        if os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
+            return self.reply(status=404)
+        if url.path == "/collective_rpc":
+            return self.reply({"results": [engine.rpc(body["method"], body["args"])]})
+        if url.path == "/sleep":
+            engine.sleep(int(query["level"][0]))
+        elif url.path == "/wake_up":
+            engine.wake(query.get("tags", []))
+        elif url.path == "/reset_prefix_cache":
+            engine.prefix_cache.clear()
+        else:
+            return self.reply(status=404)
+        return self.reply()
+
+    def complete(self, body):
+        prompts, limit = body["prompt"], body.get("max_tokens", 16)
+        if len(prompts) > 1024 or max(map(len, prompts)) + limit > engine.flags.max_model_len:
+            return self.reply({"error": {"message": "the request is too long"}}, 400)
+        if fault("status_500"):
+            return self.reply({"error": {"message": "EngineCore encountered an issue"}}, 500)
+        engine.awake.wait()
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        indices = list(range(len(prompts)))
+        if fault("reorder"):
+            indices.reverse()
+        if fault("short_reply"):
+            indices.pop()
+        garbage, crashes, hangs, errs, aborts = map(fault, ["garbage", "crash", "hang", "error_event", "abort"])
+        for index, prompt in reversed(list(zip(indices, prompts, strict=False))):
+            self.send({"choices": [{"index": index, "prompt_token_ids": prompt, "token_ids": []}]})
+            pieces = [3] * limit + ["length"] if garbage else engine.answer(prompt, limit, body["stop_token_ids"])
+            for piece in pieces:
+                if crashes:
+                    os._exit(1)
+                if hangs:
+                    hang()
+                if errs:
+                    return self.send({"error": {"message": "Internal server error", "code": 500}})
+                piece = "abort" if isinstance(piece, str) and aborts else piece
+                ending = {"finish_reason": piece} if isinstance(piece, str) else {"token_ids": [piece]}
+                self.send({"choices": [{"index": index, "text": "\u2028", **ending}]})
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def send(self, chunk):
+        self.wfile.write(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
+    parser.add_argument("--uds", required=True)
+    parser.add_argument("--worker-extension-cls", required=True)
+    parser.add_argument("--max-model-len", type=int, required=True)
+    flags, _ = parser.parse_known_args()
+    worker = subprocess.Popen(["sleep", "3600"])  # Like vLLM's worker, it does not watch its parent.
+    note("start", argv=sys.argv[1:], pids=[os.getpid(), worker.pid])
+    if fault("die_at_start"):
+        sys.exit("ValueError: Free memory on device is less than desired\nRuntimeError: Engine core failed")
+    if fault("hang_at_start"):
+        hang()
+    module, _, name = flags.worker_extension_cls.rpartition(".")
+    engine = type("Worker", (Engine, getattr(importlib.import_module(module), name)), {})(flags)
+    ThreadingUnixStreamServer.request_queue_size = 128
+    ThreadingUnixStreamServer(flags.uds, Handler).serve_forever()
