@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 
+from sft.data.rendering import Renderer
 from sft.engine.handover import by_file, checksum_of
 from sft.engine.inside.checksum import Checksum
 from sft.engine.interface import Questions
@@ -18,7 +19,8 @@ from tests.support.engines import expected, running
 from tests.support.mock_control import MockControl
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-QUESTIONS = Questions([[5, 6, 7], [9] * 40, [11], [20, 30]], [6, 3, 6, 4], [0])
+STOPS = Renderer(tiny.tokenizer()).stop_ids
+QUESTIONS = Questions([[5, 6, 7], [9] * 40, [11], [20, 30]], [6, 3, 6, 4], STOPS)
 
 
 @contextmanager
@@ -87,7 +89,7 @@ def test_ipc_is_chosen_where_it_works_and_carries_the_same_weights(engine):
 
 def test_a_long_shared_prefix_is_not_served_from_the_last_weights(engine):
     shared = [n % 200 + 5 for n in range(300)]
-    questions = Questions([[*shared, last] for last in (7, 8, 9)], [8] * 3, [0])
+    questions = Questions([[*shared, last] for last in (7, 8, 9)], [8] * 3, STOPS)
     for seed in (4, 5):
         engine.load(weight_stream(model(seed)))
         assert engine.generate(questions) == expected(model(seed), questions)
@@ -95,13 +97,13 @@ def test_a_long_shared_prefix_is_not_served_from_the_last_weights(engine):
 
 def test_a_stop_token_ends_the_answer_and_is_returned(engine):
     engine.load(weight_stream(model(1)))
-    (free,) = engine.generate(Questions([[5, 6, 7]], [6], [0]))
-    (stopped,) = engine.generate(Questions([[5, 6, 7]], [6], [free.tokens[0]]))
+    (free,) = engine.generate(Questions([[5, 6, 7]], [2], STOPS))
+    (stopped,) = engine.generate(Questions([[5, 6, 7]], [2], [free.tokens[0]]))
     assert (free.finish_reason, stopped.finish_reason, stopped.tokens) == ("length", "stop", free.tokens[:1])
 
 
 def test_more_prompts_than_one_request_takes_come_back_in_order(engine):
-    questions = Questions([[n % 251 + 3, n % 7 + 3] for n in range(1100)], [1] * 1100, [0])
+    questions = Questions([[n % 251 + 3, n % 7 + 3] for n in range(1100)], [1] * 1100, STOPS)
     engine.load(weight_stream(model(1)))
     pairs = zip(engine.generate(questions), expected(model(1), questions), strict=True)
     # On a GPU, a few of so many choices are ties that round the other way.
@@ -130,10 +132,11 @@ def test_a_wrong_tag_wakes_nothing_and_says_nothing(engine):
 
 
 def test_sleep_aborts_a_running_answer_which_is_then_no_answer(engine, monkeypatch):
-    engine.load(weight_stream(model(1)))
-    questions = Questions([[5], [6]], [1, 500], [])
+    parrot = tiny.model(initializer_range=0.002).to(DEVICE)  # Repeats its prompt's last token without end.
+    engine.load(weight_stream(parrot))
+    questions = Questions([[5], [6]], [100, 500], STOPS)
     bar = questions.progress_bar()
-    bar.update = lambda: engine.sleep() if not bar.n and not setattr(bar, "n", 1) else None
+    bar.update = engine.sleep  # As soon as the shorter answer is in.
     monkeypatch.setattr(Questions, "progress_bar", lambda self: bar)
     with pytest.raises(EngineError, match="finish reason abort"):
         engine.generate(questions)
@@ -160,16 +163,16 @@ def test_a_missing_part_of_a_fused_parameter_is_noticed(engine):
         engine.load([bucket])
 
 
-def test_a_tensor_that_matches_no_parameter_is_an_error(engine):
-    (bucket,) = weight_stream(model(1))
-    with pytest.raises(EngineError, match="could not take"):
-        engine.load([bucket | {"stray.lora_A.weight": torch.ones(2, device=DEVICE)}])
-    engine.load([bucket])
-
-
 def test_other_weights_than_those_sent_fail_the_checksum(engine):
     sent = Checksum()
     for name, tensor in next(weight_stream(model(1))).items():
         sent.add(name, tensor)
     with pytest.raises(EngineError, match="other weights"):
         engine.load_parcels(by_file(weight_stream(model(2)), engine._launch.exchange), sent)
+
+
+def test_a_tensor_that_matches_no_parameter_is_an_error(engine):
+    """Last, because an engine whose load broke off is good only for stopping."""
+    (bucket,) = weight_stream(model(1))
+    with pytest.raises(EngineError, match="could not take"):
+        engine.load([bucket | {"stray.lora_A.weight": torch.ones(2, device=DEVICE)}])

@@ -91,10 +91,10 @@ class Engine:
         if len(prompt) > BLOCK:
             model = self.prefix_cache.setdefault(tuple(prompt[:BLOCK]), copy.deepcopy(model))
         while len(tokens) < limit:
+            tokens.append(model.next_token(prompt + tokens))
             if self.naps != naps:
                 yield "abort"
                 return
-            tokens.append(model.next_token(prompt + tokens))
             yield tokens[-1]
             if tokens[-1] in stop_ids:
                 yield "stop"
