@@ -24,11 +24,10 @@ def answer(folder, prompts):
     """As a user would: the saved template and stop tokens, and nothing of sft."""
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").cuda()
-    for start in range(0, len(prompts), 2100):
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts[start : start + 2100]]
-        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-        tokens = model.generate(**inputs.to("cuda"), max_new_tokens=300)[:, inputs["input_ids"].shape[1] :]
-        yield from tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    tokens = model.generate(**inputs.to(model.device), max_new_tokens=300)[:, inputs["input_ids"].shape[1] :]
+    return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
 
 def main():
@@ -39,15 +38,33 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         model, run = Path(scratch, "model"), Path(scratch, "run")
         write_untrained(model, AutoTokenizer.from_pretrained(flags.tokenizer))
-        command = [sys.executable, Path(__file__).parents[1] / "launcher.py", "--model", model, "--output_dir", run]
+        command = [
+            sys.executable,
+            Path(__file__).parents[1] / "launcher.py",
+            "--model",
+            model,
+            "--output_dir",
+            run,
+        ]
         command += ["--dataset", f"{flags.scan}/train.jsonl", "--eval_dataset", f"{flags.scan}/test.jsonl"]
-        command += ["--max_steps", "2500", "--batch_size", "64", "--learning_rate", "1e-3", "--eval_steps", "625"]
+        command += [
+            "--max_steps",
+            "1500",
+            "--batch_size",
+            "64",
+            "--learning_rate",
+            "1e-3",
+            "--eval_steps",
+            "500",
+        ]
+        command += ["--eval_rows", "1000", "--max_new_tokens", "300"]
         subprocess.run([*command, *passed_on], check=True)
 
         step = json.loads((run / "run.json").read_text())["best_step"]
         first, best = (json.loads((run / f"eval_steps/eval_{n}.json").read_text()) for n in (0, step))
         prompts = [json.loads(line)["prompt"] for line in Path(flags.scan, "test.jsonl").read_text().splitlines()]
-        again = list(answer(run / "best", prompts))
+        prompts = [prompts[int(row["id"]) - 1] for row in best["rows"]]
+        again = answer(run / "best", prompts)
     result = {
         "gpu": torch.cuda.get_device_name(),
         "rows": len(prompts),

@@ -47,7 +47,10 @@ def random_model(shape=QWEN3_4B):
 def bus_seconds_per_byte():
     """The time that a byte takes to leave for pinned host memory and come back."""
     size = 1 << 30
-    host, device = torch.ones(size, dtype=torch.uint8, pin_memory=True), torch.ones(size, dtype=torch.uint8).cuda()
+    host, device = (
+        torch.ones(size, dtype=torch.uint8, pin_memory=True),
+        torch.ones(size, dtype=torch.uint8).cuda(),
+    )
     times = []
     for _ in range(5):
         torch.cuda.synchronize()

@@ -1,11 +1,13 @@
 """Time the swap between real training steps, beside the bus's floor for the bytes that it parks.
 
-The engine is sized as a real run sizes it. Generation is not timed, so the answers are cut short.
+One engine serves the warm kinds, with the cache that a real run gives it when nothing is parked. The cold
+swap comes last, with vLLM's compile cache warm. Generation is not timed, so the answers are cut short.
 """
 
 import json
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -29,11 +31,14 @@ from sft.training.swap import Swap
 
 
 class SwapAfterEachStep(TrainerCallback):
-    def __init__(self, swap, questions):
-        self.swap, self.questions = swap, questions
+    def __init__(self, swap, questions, modes):
+        self.swap, self.questions, self.modes = swap, questions, modes
         self.laps, self.checksums = [], set()
 
     def on_step_end(self, args, state, control, model, optimizer, **_):
+        self.swap.plan = replace(self.swap.plan, mode=self.modes[state.global_step - 1])
+        if self.swap.plan.mode == "cold":
+            self.swap.stop()
         torch.cuda.synchronize()
         watch = Stopwatch()
         model.eval()
@@ -42,60 +47,54 @@ class SwapAfterEachStep(TrainerCallback):
         self.checksums.add(checksum)
 
 
-def measure(mode, swaps, model, data, folder, per_byte):
+def train_and_swap(modes, model, data, folder):
     train, test, renderer = data
-    settings = Settings(model="-", dataset="-", output_dir=folder, max_steps=swaps, trainer={"warmup_steps": 0})
+    settings = Settings(model="-", dataset="-", output_dir=folder, max_steps=len(modes), trainer={"warmup_steps": 0})
     exam = make_exam(test, renderer, 4096, None)
     footprint = Footprint.of(model, "adamw_8bit", 2)
-    plan = plan_swap(mode, footprint, exam, measure_gpu(model.device), training_peak=0)
+    plan = plan_swap("park_nothing", footprint, exam, measure_gpu(model.device), training_peak=0)
     swap = Swap(model, renderer, plan, torch.bfloat16, ChildProcesses(), RunFolder(Path(folder)), settings)
-    timer = SwapAfterEachStep(swap, Questions(exam.prompts, [8] * len(test), renderer.stop_ids))
-    trainer = SFTTrainer(
-        model,
-        training_arguments(settings, torch.bfloat16, 4096),
-        train_dataset=(rows := Dataset.from_dict(training_columns(train[:256], renderer, 4096))),
-        eval_dataset=rows,
-        processing_class=renderer.tokenizer,
-        callbacks=[timer],
-    )
-    trainer.args.eval_strategy, trainer.args.eval_on_start = "no", False
+    timer = SwapAfterEachStep(swap, Questions(exam.prompts, [8] * len(test), renderer.stop_ids), modes)
+    rows = Dataset.from_dict(training_columns(train[:256], renderer, 4096))
+    arguments = training_arguments(settings, torch.bfloat16, 4096)
+    arguments.eval_strategy, arguments.eval_on_start = "no", False
+    trainer = SFTTrainer(model, arguments, train_dataset=rows, processing_class=renderer.tokenizer, callbacks=[timer])
     try:
         trainer.train()
     finally:
         swap.stop()
-    assert len(timer.checksums) == swaps, "each step must hand over new weights"
+    assert len(timer.checksums) == len(modes), "each step must hand over new weights"
+    tensors = [*model_tensors(model), *optimizer_tensors(trainer.optimizer)]
+    return timer.laps, sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values()), plan
 
-    parked = [] if mode == "park_nothing" else optimizer_tensors(trainer.optimizer)
-    parked += model_tensors(model) if mode in ("park_all", "cold") else []
-    size = sum({tensor.data_ptr(): tensor.nbytes for tensor in parked}.values())
-    laps = timer.laps if mode == "cold" else timer.laps[1:]  # The first also starts the engine and pins memory.
+
+def summary(laps):
     totals = [swap_seconds(lap) + lap.get("start", 0) for lap in laps]
-    trainer.optimizer.state.clear()
     return {
         "median_s": round(statistics.median(totals), 3),
-        "each_s": [round(total, 3) for total in totals],
-        "first_swap_s": round(swap_seconds(timer.laps[0]), 3),
-        "engine_start_s": round(timer.laps[0]["start"], 1),
-        "parked_gb": round(size / 1e9, 2),
-        "bus_floor_s": round(size * per_byte, 3),
-        "cache_gib": round(plan.engine.cache_bytes / 2**30, 1),
+        "range_s": [round(min(totals), 3), round(max(totals), 3)],
         "phases_s": {phase: round(statistics.median(lap[phase] for lap in laps), 3) for phase in laps[0]},
     }
 
 
 def main():
     flags = parser(__doc__)
-    flags.add_argument("--swap", nargs="+", default=["park_all", "park_nothing", "cold"])
-    flags.add_argument("--swaps", type=int, default=11, help="of each warm kind; the cold swap runs once")
-    flags.add_argument("--logs", help="a folder that keeps the engine's log")
+    flags.add_argument("--swaps", type=int, default=10, help="of each warm kind; the cold swap runs once")
     flags = flags.parse_args()
-    results = {"gpu": torch.cuda.get_device_name()}
+    # The first swap also starts the engine and pins the memory, so it is reported apart.
+    modes = ["park_all", *["park_all"] * flags.swaps, *["park_nothing"] * flags.swaps, "cold"]
     with tempfile.TemporaryDirectory() as folder, progress_on_stderr():
-        data, per_byte, model = load_gsm8k(flags), bus_seconds_per_byte(), random_model()
-        for mode in flags.swap:
-            swaps = 1 if mode == "cold" else flags.swaps
-            results[mode] = measure(mode, swaps, model, data, flags.logs or folder, per_byte)
-            print(mode, results[mode])
+        data, model = load_gsm8k(flags), random_model()
+        laps, parked, plan = train_and_swap(modes, model, data, folder)
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "parked_gb": round(parked / 1e9, 2),
+        "cache_gib": round(plan.engine.cache_bytes / 2**30, 1),
+        "bus_floor_s": round(parked * bus_seconds_per_byte(), 3),
+        "first": summary(laps[:1]),
+    }
+    for mode in dict.fromkeys(modes):
+        results[mode] = summary([lap for lap, its in zip(laps[1:], modes[1:], strict=True) if its == mode])
     print(json.dumps(results))
 
 

@@ -83,9 +83,7 @@ def _paired(words: Sequence[str], kind: type[Group]) -> list[str]:
     while rest:
         word = rest.pop(0)
         if not _FLAG.match(word):
-            raise InputError(
-                f"Unexpected {word!r}. Flags start with --, and a value with spaces needs quotes."
-            )
+            raise InputError(f"Unexpected {word!r}. Flags start with --, and a value with spaces needs quotes.")
         typed, equals, value = word.partition("=")
         name = flag_name(typed)
         field = kind.model_fields.get(name)

@@ -71,9 +71,7 @@ def _train(
     revisions = revisions | {"model": description.revision}
     context = context_of(description.config)
     if (settings.max_length or 0) > context:
-        raise InputError(
-            f"--max_length is past the model's context of {context}. Lower it, or add --yarn_factor."
-        )
+        raise InputError(f"--max_length is past the model's context of {context}. Lower it, or add --yarn_factor.")
     renderer = Renderer(description.tokenizer, description.stop_ids)
     columns = training_columns(training, renderer, settings.max_length or context)
     exam = make_exam(evaluation, renderer, context, settings.max_new_tokens)

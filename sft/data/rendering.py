@@ -17,6 +17,7 @@ from sft.errors import InputError
 _PLACEHOLDER = "SFTANSWER7f3a9c1e"
 _ANSWER: Message = {"role": "assistant", "content": _PLACEHOLDER}
 _QUESTION: Message = {"role": "user", "content": "Hello"}
+_TRIAL = "A trial conversation"
 _PLAIN = "{% for message in messages %}{{ message['content'] }}{{ '' if loop.last else '\\n' }}{% endfor %}"
 
 
@@ -35,6 +36,8 @@ class Renderer:
         self._template: str = tokenizer.get_chat_template() if chat and tokenizer.chat_template else _PLAIN
         self._chat = self._template is not _PLAIN
         known = [token for token in [*stop_ids, tokenizer.eos_token_id] if token is not None]
+        # A template's space before the answer belongs to the answer's first token in most vocabularies.
+        self._gap = " " if self._head([_QUESTION], _TRIAL).endswith(" ") else ""
         self._ending = self._find_ending(known)
         self.stop_ids: list[int] = list(dict.fromkeys([self._ending[-1], *known]))
 
@@ -42,17 +45,14 @@ class Renderer:
     def can_reason(self) -> bool:
         thought = "SFTTHOUGHT7f3a9c1e"
         turn = _ANSWER | {"reasoning_content": thought, "thinking": thought}
-        return thought in self._apply([_QUESTION, turn], "A trial conversation")
+        return thought in self._apply([_QUESTION, turn], _TRIAL)
 
     def render(self, rows: Sequence[Row]) -> list[Tokens]:
         heads = [self._head(row.prompt, row.where) for row in rows]
-        # A space before the answer belongs to the answer's first token in most vocabularies.
-        texts = [head.rstrip(" ") for head in heads]
+        texts = [head.removesuffix(self._gap) for head in heads]
         whole = [head + row.answer for head, row in zip(heads, rows, strict=True)]
         opening, rendered = self._opening(), []
-        for text, full, prompt, joint in zip(
-            texts, whole, self._encode(texts), self._encode(whole), strict=True
-        ):
+        for text, full, prompt, joint in zip(texts, whole, self._encode(texts), self._encode(whole), strict=True):
             if joint[: len(prompt)] == prompt and len(joint) > len(prompt):
                 answer = joint[len(prompt) :]
             else:  # A token straddles the border, and the engine could never write half of it.
@@ -67,7 +67,7 @@ class Renderer:
             del kept[-len(self._ending) :]
         elif kept and kept[-1] in self.stop_ids:
             del kept[-1]
-        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False).removeprefix(" ")
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False).removeprefix(self._gap)
 
     def serving_template(self) -> str | None:
         """A chat template whose generation prompt is the prompt that evaluation uses.
@@ -76,14 +76,14 @@ class Renderer:
         """
         if not self._chat:
             return None
-        ours = self._head([_QUESTION], "A trial conversation").rstrip(" ")
-        if self._apply([_QUESTION], "A trial conversation", add_generation_prompt=True) == ours:
+        ours = self._head([_QUESTION], _TRIAL).removesuffix(self._gap)
+        if self._apply([_QUESTION], _TRIAL, add_generation_prompt=True) == ours:
             return self._template
         return (
             "{% set sft_prompting = add_generation_prompt %}{% set add_generation_prompt = false %}"
             f"{{% set messages = messages + [{json.dumps(_ANSWER)}] if sft_prompting else messages %}}"
             f"{{% set sft_text %}}{self._template.removesuffix(chr(10))}{{% endset %}}"
-            f"{{{{ sft_text.rpartition('{_PLACEHOLDER}')[0].rstrip(' ') if sft_prompting else sft_text }}}}"
+            f"{{{{ sft_text.rpartition('{_PLACEHOLDER}')[0].removesuffix('{self._gap}') if sft_prompting else sft_text }}}}"
         )
 
     def _head(self, prompt: list[Message], where: str) -> str:
@@ -91,9 +91,7 @@ class Renderer:
             return self._apply(prompt, where)
         head, found, _ = self._apply([*prompt, _ANSWER], where).rpartition(_PLACEHOLDER)
         if not found:
-            raise InputError(
-                "The model's chat template does not print answers. Use a model whose template does."
-            )
+            raise InputError("The model's chat template does not print answers. Use a model whose template does.")
         return head
 
     def _opening(self) -> list[int]:
@@ -106,16 +104,14 @@ class Renderer:
         controls = set(self.tokenizer.get_added_vocab().values())
         # Some templates close a turn only by opening the next.
         for turns in ([_QUESTION, _ANSWER], [_QUESTION, _ANSWER, _QUESTION]) if self._chat else ():
-            tail = self._apply(turns, "A trial conversation").rpartition(_PLACEHOLDER)[2]
+            tail = self._apply(turns, _TRIAL).rpartition(_PLACEHOLDER)[2]
             (tokens,) = self._encode([tail.partition(_QUESTION["content"])[0].lstrip(" ")])
             for wanted in (known, controls):
                 for index, token in enumerate(tokens):
                     if token in wanted and self.tokenizer.decode([token]).strip():
                         return tokens[: index + 1]
         if not known:
-            raise InputError(
-                "The model's tokenizer has no end token. Set eos_token in tokenizer_config.json."
-            )
+            raise InputError("The model's tokenizer has no end token. Set eos_token in tokenizer_config.json.")
         return known[-1:]
 
     def _apply(self, messages: list[Message], where: str, add_generation_prompt: bool = False) -> str:

@@ -49,9 +49,7 @@ def _required(record: Record, wanted: str, flag: str) -> str:
     column = _column(record, wanted)
     if column is None:
         columns = ", ".join(map(repr, list(record.columns)[:20])) or "none"
-        raise InputError(
-            f"{record.where} has no {wanted!r}. Its columns are: {columns}. Name one with {flag}."
-        )
+        raise InputError(f"{record.where} has no {wanted!r}. Its columns are: {columns}. Name one with {flag}.")
     value = record.columns[column]
     text = "" if value is None or value != value else _text(value, record)  # NaN is how pandas saves a gap.
     if not text.strip():

@@ -16,18 +16,14 @@ def read_splits(source: str) -> dict[str, list[Record]]:
     path = Path(source)
     if path.is_file():
         if path.suffix.lower() not in json_files.SUFFIXES:
-            raise InputError(
-                f"{source}: only JSON and JSON Lines files are read. Save it as .json or .jsonl."
-            )
+            raise InputError(f"{source}: only JSON and JSON Lines files are read. Save it as .json or .jsonl.")
         found = json_files.read_json(path)
     elif path.is_dir():
         raise InputError(f"{source} is a folder. Name a JSON or JSON Lines file in it.")
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix.lower() not in json_files.SUFFIXES:
         found = _read_hub(source)
     else:
-        raise InputError(
-            f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name)."
-        )
+        raise InputError(f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name).")
     splits: dict[str, list[Record]] = {}
     for name, records in found.items():
         meaning = SPLITS.get(name.lower())

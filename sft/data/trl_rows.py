@@ -22,11 +22,7 @@ def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
             turns = prompt + completion
         else:
             turns = example.get("messages") or []
-        if (
-            len(turns) < 2
-            or turns[-1].get("role") != "assistant"
-            or not isinstance(turns[-1]["content"], str)
-        ):
+        if len(turns) < 2 or turns[-1].get("role") != "assistant" or not isinstance(turns[-1]["content"], str):
             raise InputError(
                 f"{where} has no answer to score against. Give `prompt` and `completion`, "
                 "or `messages` that end with the assistant's text."

@@ -35,9 +35,7 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
                 # One clock for all requests: one may queue for long while the engine works on the others.
                 event = events.get(timeout=stall_timeout)
             except queue.Empty:
-                raise EngineError(
-                    f"vLLM produced nothing for {stall_timeout:g} s (--stall_timeout)"
-                ) from None
+                raise EngineError(f"vLLM produced nothing for {stall_timeout:g} s (--stall_timeout)") from None
             if isinstance(event, Exception):
                 raise EngineError(f"vLLM failed while answering ({one_line(event)})") from event
             if event is None:

@@ -25,9 +25,7 @@ class TransformersEngine:
         answers: dict[int, Answer] = {}
         with questions.progress_bar() as progress:
             for limit, indices in questions.batches(max(1, min(_MOST_ROWS, _MOST_TOKENS // longest))):
-                rows = self._continue(
-                    [questions.prompts[i] for i in indices], limit, list(questions.stop_ids)
-                )
+                rows = self._continue([questions.prompts[i] for i in indices], limit, list(questions.stop_ids))
                 for index, row in zip(indices, rows, strict=True):
                     end = next((n for n, token in enumerate(row, 1) if token in questions.stop_ids), None)
                     answers[index] = Answer(row[:end], "stop" if end else "length")

@@ -17,9 +17,7 @@ class EngineSize:
     """The share of the GPU that must be free for the engine to start. None without a GPU."""
 
 
-def serve_flags(
-    size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, user: Sequence[str]
-) -> list[str]:
+def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, user: Sequence[str]) -> list[str]:
     tuning = {
         "--max-num-seqs": size.sequences,
         "--max-num-batched-tokens": size.batched_tokens,

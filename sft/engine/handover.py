@@ -51,6 +51,7 @@ def by_ipc(weights: Iterable[Bucket], cleanup: ExitStack) -> Iterator[Parcel]:
 
 def by_file(weights: Iterable[Bucket], exchange: Path) -> Iterator[Parcel]:
     """Each bucket as a file in the folder that both sides see."""
+    exchange.mkdir(parents=True, exist_ok=True)
     for number, bucket in enumerate(weights):
         name = f"weights-{number}.safetensors"
         write_bucket(bucket, exchange / name)
@@ -58,7 +59,5 @@ def by_file(weights: Iterable[Bucket], exchange: Path) -> Iterator[Parcel]:
 
 
 def write_bucket(bucket: Bucket, path: Path) -> None:
-    tensors = {
-        name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in bucket.items()
-    }
+    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in bucket.items()}
     save_file(tensors, path, metadata={"format": "pt"})

@@ -13,8 +13,6 @@ def choose_place(settings: EngineSettings, on_gpu: bool | None = None) -> Place 
     on_gpu = torch.cuda.is_available() if on_gpu is None else on_gpu
     if settings.engine == "transformers" or (settings.engine == "auto" and not on_gpu):
         if settings.engine == "transformers" and (settings.vllm or settings.swap != "auto"):
-            raise InputError(
-                "--vllm and --swap do nothing with --engine transformers. Remove one or the other."
-            )
+            raise InputError("--vllm and --swap do nothing with --engine transformers. Remove one or the other.")
         return None
     return ChildProcesses()

@@ -77,7 +77,5 @@ class ChildProcess:
             environment.pop(name, None)
         if launch.gpu is not None:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            environment["CUDA_VISIBLE_DEVICES"] = (
-                visible.split(",")[launch.gpu] if visible else str(launch.gpu)
-            )
+            environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[launch.gpu] if visible else str(launch.gpu)
         return environment

@@ -89,13 +89,9 @@ class Vllm:
                 (self._launch.exchange / parcel["file"]).unlink()
         proof, expected = self._call("finish"), sent.hexdigest()
         if proof.get("checksum") != expected:
-            raise EngineError(
-                f"vLLM holds other weights than this step's ({proof.get('checksum')} for {expected})"
-            )
+            raise EngineError(f"vLLM holds other weights than this step's ({proof.get('checksum')} for {expected})")
         if unloaded := proof["unloaded"]:
-            raise EngineError(
-                f"{len(unloaded)} of vLLM's parameters are unloaded or NaN, such as {unloaded[0]}"
-            )
+            raise EngineError(f"{len(unloaded)} of vLLM's parameters are unloaded or NaN, such as {unloaded[0]}")
         # What the last weights computed for a shared prefix must not serve these.
         self._post("/reset_prefix_cache")
         return expected
@@ -115,9 +111,7 @@ class Vllm:
             if (now := self._launch.log.stat().st_size) != size:
                 size, last_progress = now, time.monotonic()
             if time.monotonic() - last_progress > self._stall_timeout:
-                raise self._failure(
-                    f"vLLM's start made no progress for {self._stall_timeout:g} s (--stall_timeout)"
-                )
+                raise self._failure(f"vLLM's start made no progress for {self._stall_timeout:g} s (--stall_timeout)")
         raise self._failure(f"vLLM exited with status {status} while starting")
 
     def _call(self, action: str, **arguments: Any) -> dict[str, Any]:
@@ -149,8 +143,6 @@ class Vllm:
             log.seek(self._log_start)
             lines = log.read().decode(errors="replace").strip().splitlines()
         # The first exception is the cause; those after it report that the engine is gone.
-        causes = [
-            match[0] for line in lines if (match := re.search(r"\b(\w*(Error|Exception)|error): .+", line))
-        ]
+        causes = [match[0] for line in lines if (match := re.search(r"\b(\w*(Error|Exception)|error): .+", line))]
         cause = next(iter(causes or lines[-1:]), "")
         return EngineError(f"{what}{cause and ': '}{cause.strip():.400} (its log is {self._launch.log})")

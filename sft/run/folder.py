@@ -34,9 +34,7 @@ class RunFolder:
 
     def refuse_if_foreign(self) -> None:
         if self.path.is_file() or (self.path.is_dir() and not self.record() and any(self.path.glob("[!.]*"))):
-            raise InputError(
-                f"{self.path} is not empty and is not a run of sft. Choose another --output_dir."
-            )
+            raise InputError(f"{self.path} is not empty and is not a run of sft. Choose another --output_dir.")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -127,6 +125,4 @@ def _steps(folder: Path, pattern: str) -> list[int]:
 
 
 def _versions() -> dict[str, str]:
-    return {
-        name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]
-    }
+    return {name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]}

@@ -25,9 +25,7 @@ class Outcome:
                 "and check the score function and --learning_rate."
             )
         elif self.best_step is not None and 0 in merits and merits[self.best_step] <= merits[0]:
-            found.append(
-                f"No step beat step 0 on {metric}: best/ is no better than the model you started with."
-            )
+            found.append(f"No step beat step 0 on {metric}: best/ is no better than the model you started with.")
         return found
 
     def summary(self) -> str:
@@ -42,7 +40,5 @@ class Outcome:
         widths = [max(len(row[column]) for row in table) for column in range(len(keys) + 2)]
         lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in table]
         lines += [f"Warning: {warning}" for warning in self.warnings()]
-        lines.append(
-            f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored."
-        )
+        lines.append(f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored.")
         return "\n".join(lines)

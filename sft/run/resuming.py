@@ -32,9 +32,7 @@ def refuse_changes(run: RunFolder, settings: Mapping[str, Any], revisions: Mappi
         if name not in _FREE and was.get(name, value) != value
     ]
     changes = changes or [
-        f"the {name} changed"
-        for name, now in revisions.items()
-        if record.get("revisions", {}).get(name) != now
+        f"the {name} changed" for name, now in revisions.items() if record.get("revisions", {}).get(name) != now
     ]
     if changes:
         raise InputError(

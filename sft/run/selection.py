@@ -21,9 +21,7 @@ class Selection:
         ranked = [(merit, step) for step, merit in self.merits(evaluations).items() if step > 0]
         return max(ranked)[1] if ranked else None
 
-    def expendable(
-        self, checkpoints: Sequence[int], evaluations: Sequence[Evaluation], keep: int
-    ) -> list[int]:
+    def expendable(self, checkpoints: Sequence[int], evaluations: Sequence[Evaluation], keep: int) -> list[int]:
         """The checkpoints that are not the best, not among the `keep` newest, and not waiting for a score."""
         kept = {self.best_step(evaluations), *sorted(checkpoints)[-keep:]}
         kept |= {e.step for e in evaluations if e.status != "scored"}

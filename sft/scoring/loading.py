@@ -23,9 +23,7 @@ def load_score_function(spec: str) -> ScoreFunction:
     try:
         module = _import_file(path.resolve()) if path.suffix == ".py" else _import_module(source)
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"--score {spec}: importing it failed ({one_line(error)}). Fix that first."
-        ) from error
+        raise InputError(f"--score {spec}: importing it failed ({one_line(error)}). Fix that first.") from error
     function = getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if callable(value)]

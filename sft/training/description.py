@@ -34,15 +34,11 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
         raise InputError(f"--model {name} is not a folder. Name a model's folder or a Hub id.")
     try:
         adapter_file = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
-        base = (
-            json.loads(Path(adapter_file).read_bytes())["base_model_name_or_path"] if adapter_file else name
-        )
+        base = json.loads(Path(adapter_file).read_bytes())["base_model_name_or_path"] if adapter_file else name
         pinned = revision if not adapter_file and not Path(base).is_dir() else None
         options = {"trust_remote_code": settings.trust_remote_code, "revision": pinned}
         config = AutoConfig.from_pretrained(base, **options)
-        own_tokenizer = cached_file(
-            name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
-        )
+        own_tokenizer = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, **options)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
@@ -56,9 +52,7 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
         _stretch(config.get_text_config(), settings.yarn_factor, settings.yarn_original_length)
         tokenizer.model_max_length = max(tokenizer.model_max_length, context_of(config))
     identity = _folder_hash(Path(name)) if Path(name).is_dir() else str(config._commit_hash)
-    return ModelDescription(
-        base, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity
-    )
+    return ModelDescription(base, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity)
 
 
 def stop_ids_of(config: Any) -> list[int]:
@@ -73,9 +67,7 @@ def context_of(config: Any) -> int:
 def _stretch(config: Any, factor: float, original: int | None) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("default", "yarn"):
-        raise InputError(
-            "--yarn_factor needs a model with plain rotary positions, and this is not one. Remove it."
-        )
+        raise InputError("--yarn_factor needs a model with plain rotary positions, and this is not one. Remove it.")
     original = original or rope.get("original_max_position_embeddings") or config.max_position_embeddings
     config.rope_parameters = rope | {
         "rope_type": "yarn",

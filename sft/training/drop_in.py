@@ -41,9 +41,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         max_new_tokens: int | None = None,
         **options: Any,
     ) -> None:
-        engine = resolve(
-            EngineSettings, {k: options.pop(k) for k in EngineSettings.model_fields if k in options}
-        )
+        engine = resolve(EngineSettings, {k: options.pop(k) for k in EngineSettings.model_fields if k in options})
         self._max_new_tokens = resolve(EvaluationSettings, {"max_new_tokens": max_new_tokens}).max_new_tokens
         given = inspect.signature(SFTTrainer).bind(model, args, *more, **options).arguments
         if given.get("eval_dataset") is None or isinstance(given["eval_dataset"], dict):
@@ -55,9 +53,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         # `loss` is what TrainingArguments fills in by itself, together with "lower is better".
         lower = getattr(args, "greater_is_better", None) is False
         selection = Selection() if metric == "loss" else Selection(metric, lower)
-        scorer = Scorer(
-            score_func if callable(score_func) else load_score_function(score_func), selection.metric
-        )
+        scorer = Scorer(score_func if callable(score_func) else load_score_function(score_func), selection.metric)
         scorer.rehearse([row.answer for row in rows])
         place = choose_place(engine, on_gpu=False if getattr(args, "use_cpu", False) else None)
 
@@ -70,9 +66,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         if self.args.eval_strategy == "no":
-            logger.warning(
-                "eval_strategy is 'no', so nothing is scored during training and there is no best/."
-            )
+            logger.warning("eval_strategy is 'no', so nothing is scored during training and there is no best/.")
         with self.run.claimed(), logged_to(self.run.logs / "train.log"):
             checkpoint = self._starting_point(resume_from_checkpoint)
             with self.run.running():
@@ -89,9 +83,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
                 logger.warning("%s", warning)
         return output
 
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> Any:
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """Outside the training's own schedule, this returns and logs the metrics and records nothing."""
         if self._evaluator and eval_dataset is None:
             return super().evaluate(metric_key_prefix=metric_key_prefix)
@@ -99,9 +91,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
             raise InputError("Another dataset can be evaluated before or after train(), not during it.")
         exam = self.examiner.exam if eval_dataset is None else self._exam(eval_dataset)
         with self.run.claimed(), closing(self._make_evaluator(exam)) as evaluator:
-            evaluation = evaluator.evaluate(
-                self.state.global_step, self.optimizer, save=lambda evaluation: None
-            )
+            evaluation = evaluator.evaluate(self.state.global_step, self.optimizer, save=lambda evaluation: None)
         if evaluation.status != "scored":
             raise (EngineError if evaluation.status == "failed" else ScorerError)(evaluation.error)
         return self._publish(evaluation, metric_key_prefix)
@@ -122,8 +112,6 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         if wanted is True and not steps:
             raise InputError(f"{self.run.path} has no checkpoint to resume from. Call train() without one.")
         checkpoint = self.run.checkpoint(steps[-1]) if wanted is True else Path(wanted).absolute()
-        own = next(
-            (step for step in steps if self.run.checkpoint(step).resolve() == checkpoint.resolve()), None
-        )
+        own = next((step for step in steps if self.run.checkpoint(step).resolve() == checkpoint.resolve()), None)
         self.run.set_aside(0 if own is None else own + 1)
         return checkpoint

@@ -101,9 +101,7 @@ class Evaluator:
             return
         scores = ", ".join(f"{key} {value:.4f}" for key, value in evaluation.metrics.items())
         swap = f", swap {swap_seconds(evaluation.seconds):.2f} s" if self._swap else ""
-        logger.info(
-            "Step %d: %s (answers %.1f s%s).", evaluation.step, scores, evaluation.seconds["generate"], swap
-        )
+        logger.info("Step %d: %s (answers %.1f s%s).", evaluation.step, scores, evaluation.seconds["generate"], swap)
 
 
 @contextmanager

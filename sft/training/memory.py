@@ -15,10 +15,12 @@ ENGINE_ASLEEP = 3 * GIB
 """What a sleeping vLLM keeps: its CUDA context, kernels and graphs."""
 HAND_OVER = 2 * GIB
 """The buckets in flight, and slack for what the allocators cannot give back."""
-_MOST_SEQUENCES = 1024
+_MOST_SEQUENCES = 2048
 _ENOUGH_SEQUENCES = 256
 """With cache for this many answers at once, more is not worth parking for."""
 _BATCHED_TOKENS = 8192
+_CHEAP_CACHE = 8 * GIB
+"""Up to this size the cache allows for every answer to run to its limit."""
 _CPU_CACHE = GIB
 _SMALLEST_CACHE = GIB // 4
 
@@ -94,35 +96,29 @@ def plan_swap(
     longest = max(p + limit for p, limit in zip(prompts, exam.limits, strict=True))
     # An untrained model talks for longer than its references.
     usual = [
-        p + min(2 * r, limit) + 16
-        for p, r, limit in zip(prompts, exam.reference_lengths, exam.limits, strict=True)
+        p + min(2 * r, limit) + 16 for p, r, limit in zip(prompts, exam.reference_lengths, exam.limits, strict=True)
     ]
     row = model.cache_per_token * sum(usual) // len(usual)
     least = max(model.cache_per_token * (longest + 256), _SMALLEST_CACHE)
-    most = max(least, row * min(len(usual), _MOST_SEQUENCES))
+    at_once = min(len(usual), _MOST_SEQUENCES)
+    most = max(least, row * at_once, min(_CHEAP_CACHE, model.cache_per_token * (longest + 16) * at_once))
     enough = max(least, row * min(len(usual), _ENOUGH_SEQUENCES))
 
     if gpu is None:
-        size = EngineSize(
-            longest, min(len(usual), 64), max(longest, 2048), max(least, min(most, _CPU_CACHE)), None
-        )
+        size = EngineSize(longest, min(len(usual), 64), max(longest, 2048), max(least, min(most, _CPU_CACHE)), None)
         return Plan("park_nothing" if wanted == "auto" else wanted, "there is no GPU to share", size)
 
     def fit(mode: SwapMode) -> EngineSize:
-        staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}.get(
-            mode, 0
-        )
+        staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}.get(mode, 0)
         fixed = model.engine_weights + ENGINE_ASLEEP + _BATCHED_TOKENS * model.layer_per_token // 2
         room = gpu.ours - staying - fixed - HAND_OVER
-        sequences = max(
-            1, min(len(usual), _MOST_SEQUENCES, 2 * room // row, room // (128 * model.vocabulary))
-        )
+        sequences = max(1, min(len(usual), _MOST_SEQUENCES, 2 * room // row, room // (128 * model.vocabulary)))
         sampling = 32 * sequences * model.vocabulary
         cache = min(most, room - sampling)
         return EngineSize(longest, sequences, _BATCHED_TOKENS, cache, (fixed + cache) / gpu.total)
 
     # The warm swap has both copies of the weights on the GPU for a moment.
-    both_copies = model.weights + model.engine_weights + ENGINE_ASLEEP + HAND_OVER
+    both_copies = model.weights + model.optimizer + model.engine_weights + ENGINE_ASLEEP + HAND_OVER
     mode: SwapMode
     if wanted != "auto":
         mode, reason = wanted, "--swap says so"

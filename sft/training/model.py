@@ -36,9 +36,7 @@ def load_model(description: ModelDescription, dtype: torch.dtype, trust_remote_c
         raise
     except (OSError, ValueError) as error:
         name = description.adapter or description.base
-        raise InputError(
-            f"Cannot load the weights of {name} ({one_line(error):.300}). Check --model."
-        ) from error
+        raise InputError(f"Cannot load the weights of {name} ({one_line(error):.300}). Check --model.") from error
     return model
 
 
@@ -58,17 +56,13 @@ def load_checkpoint(model: Any, checkpoint: Path) -> None:
 def _complete(kind: Any, source: str, **options: Any) -> Any:
     model, report = kind.from_pretrained(source, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. Use a whole copy."
-        )
+        raise InputError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. Use a whole copy.")
     return model
 
 
 def _load_adapter(model: Any, source: str) -> None:
     saved = load_peft_weights(source, device="cpu")
-    expected = get_peft_model_state_dict(
-        model, adapter_name=model.active_adapter, save_embedding_layers=False
-    )
+    expected = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
     result = set_peft_model_state_dict(model, dict(saved), adapter_name=model.active_adapter)
     if strays := [*result.unexpected_keys, *sorted(expected.keys() - saved.keys())]:
         raise InputError(

@@ -2,12 +2,16 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from sft.settings.engine import SwapMode
+
 _ALIGNMENT = 512
+_SLAB = 512 << 20
+"""Small, because one long-lived tensor that lands in a slab's spare end keeps all of it on the GPU."""
 
 
 def model_tensors(model: Any) -> list[torch.Tensor]:
@@ -21,7 +25,41 @@ def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
     return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
 
 
-class Lot:
+class Parking:
+    """The trainer's side of a swap, in the order of its methods."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._weights, self._optimizer = _Lot(device), _Lot(device)
+
+    def release_cache(self) -> None:
+        """Give the driver the memory that torch kept from gradients and activations."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def copy_out(self, mode: SwapMode, model: Any, optimizer: Any) -> None:
+        """Start copying what `mode` parks. It can still be read until `vacate`."""
+        self._optimizer.copy_out([] if mode == "park_nothing" else optimizer_tensors(optimizer))
+        self._weights.copy_out(model_tensors(model) if mode in ("park_all", "cold") else [])
+
+    def vacate(self) -> None:
+        self._optimizer.vacate()
+        self._weights.vacate()
+        self.release_cache()
+
+    def bring_back(self) -> None:
+        """Undo whatever part of the above was done. On return the model can run, and after `wait` it can train."""
+        self._weights.make_room()
+        self._optimizer.make_room()
+        self._weights.copy_back()
+        self._optimizer.copy_back(after=self._weights)
+        self._weights.wait()
+
+    def wait(self) -> None:
+        self._optimizer.wait()
+
+
+class _Lot:
     """Host memory in which one group of tensors waits. It is allocated once and used at every swap.
 
     Storages are emptied and refilled in place, so parameters, ties and views stay the same objects.
@@ -32,38 +70,56 @@ class Lot:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._host = torch.empty(0, dtype=torch.uint8)
         self._parked: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
+        self._vacated = False
 
     def copy_out(self, tensors: Iterable[torch.Tensor]) -> None:
         """Start copying. The tensors can still be read until `vacate`."""
-        storages = {
-            s.data_ptr(): s for t in tensors if t.device == self._device for s in [t.untyped_storage()]
-        }
+        storages = {s.data_ptr(): s for t in tensors if t.device == self._device for s in [t.untyped_storage()]}
         movable = [storage for storage in storages.values() if storage.nbytes() and storage.resizable()]
-        self._parked = list(
-            zip(movable, self._places([storage.nbytes() for storage in movable]), strict=True)
-        )
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        self._parked = list(zip(movable, self._places([storage.nbytes() for storage in movable]), strict=True))
+        with self._in_the_background():
             for storage, place in self._parked:
                 place.copy_(self._bytes(storage), non_blocking=True)
 
     def vacate(self) -> None:
-        """Finish copying, and give the GPU memory back to the driver, with all that torch has cached."""
-        if self._stream:
-            self._stream.synchronize()
+        """Finish copying, and free the tensors' memory."""
+        self.wait()
+        self._vacated = True
         for storage, _ in self._parked:
             storage.resize_(0)
-        if self._stream:
-            torch.cuda.empty_cache()
 
-    def bring_back(self) -> None:
-        """Undo whatever part of the above was done."""
-        for storage, place in self._parked:
-            if not storage.nbytes():
-                storage.resize_(place.numel())
+    def make_room(self) -> None:
+        """Allocate what `vacate` freed. The driver is slow at that while a copy runs, so it comes first."""
+        waiting = [(storage, place) for storage, place in reversed(self._parked) if not storage.nbytes()]
+        while waiting:
+            slab = [waiting.pop()]
+            size = slab[0][1].nbytes
+            while waiting and size < _SLAB:
+                slab.append(waiting.pop())
+                size += slab[-1][1].nbytes
+            # torch keeps this block and cuts the storages from it: one call to the driver, not hundreds.
+            torch.empty(size, dtype=torch.uint8, device=self._device)
+            for storage, place in slab:
+                storage.resize_(place.nbytes)
+
+    def copy_back(self, after: "_Lot | None" = None) -> None:
+        """Start copying. The tensors must not be used until `wait` returns."""
+        if after and after._stream and self._stream:
+            self._stream.wait_stream(after._stream)
+        with self._in_the_background():
+            for storage, place in self._parked if self._vacated else ():
                 self._bytes(storage).copy_(place, non_blocking=True)
-        self._parked = []
+        self._parked, self._vacated = [], False
+
+    def wait(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+    def _in_the_background(self) -> AbstractContextManager[Any]:
+        if not self._stream:
+            return nullcontext()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        return torch.cuda.stream(self._stream)
 
     def _bytes(self, storage: torch.UntypedStorage) -> torch.Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)

@@ -53,9 +53,7 @@ def needs_checkpointing(model: Any, arguments: SFTConfig, longest_row: int) -> b
     gpu = measure_gpu(arguments.device)
     footprint = Footprint.of(model, arguments.optim, model.dtype.itemsize)
     tokens = arguments.per_device_train_batch_size * (arguments.max_length or longest_row)
-    return (
-        gpu is not None and footprint.training(tokens, checkpointing=False) + ENGINE_ASLEEP > 0.9 * gpu.ours
-    )
+    return gpu is not None and footprint.training(tokens, checkpointing=False) + ENGINE_ASLEEP > 0.9 * gpu.ours
 
 
 def _typed(given: dict[str, Any]) -> dict[str, Any]:

@@ -75,9 +75,7 @@ class EvaluatingTrainer(SFTTrainer):
         self._write_best()
         return output
 
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> Any:
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         assert self._evaluator
         step = self.state.global_step
         # The note comes first, so that a run resumed from the checkpoint knows that a score is owed.
@@ -99,9 +97,7 @@ class EvaluatingTrainer(SFTTrainer):
     def _make_evaluator(self, exam: Exam) -> Evaluator:
         examiner, swap = self.examiner, None
         if examiner.place:
-            dtype = (
-                torch.bfloat16 if self.args.bf16 and self.model.device.type == "cuda" else self.model.dtype
-            )
+            dtype = torch.bfloat16 if self.args.bf16 and self.model.device.type == "cuda" else self.model.dtype
             footprint = Footprint.of(self.model, self.args.optim, dtype.itemsize)
             tokens = self.args.per_device_train_batch_size * self._longest_row()
             peak = footprint.training(tokens, self.args.gradient_checkpointing)
@@ -131,9 +127,7 @@ class EvaluatingTrainer(SFTTrainer):
                 scored = next(e.checksum for e in evaluations if e.step == best)
                 # Merging an adapter rounds differently on another device, which a resumed run may have.
                 if written != scored and not isinstance(self.model, PeftModel):
-                    raise InputError(
-                        f"{self.run.checkpoint(best)} has changed since it was scored. Restore it."
-                    )
+                    raise InputError(f"{self.run.checkpoint(best)} has changed since it was scored. Restore it.")
         finally:
             if moved:
                 load_checkpoint(self.model, self.run.checkpoint(self.state.global_step))
@@ -148,9 +142,7 @@ class EvaluatingTrainer(SFTTrainer):
     def _determine_best_metric(self, metrics: Any, trial: Any) -> bool:
         evaluations = self.run.evaluations()
         if (best := self.examiner.selection.best_step(evaluations)) is not None:
-            self.state.best_metric = next(e for e in evaluations if e.step == best).metrics[
-                self.examiner.scorer.metric
-            ]
+            self.state.best_metric = next(e for e in evaluations if e.step == best).metrics[self.examiner.scorer.metric]
             self.state.best_global_step = best
             self.state.best_model_checkpoint = str(self.run.checkpoint(best))
         return best == self.state.global_step
@@ -163,9 +155,7 @@ class EvaluatingTrainer(SFTTrainer):
         try:
             with atomic.staged(checkpoint) as partial:
                 self._staging = partial.with_name(f"{partial.name}-parent")
-                Trainer._save_checkpoint(
-                    self, model, trial
-                )  # Past TRL's, which adds a model card to the run.
+                Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
                 (self._staging / checkpoint.name).rename(partial)
                 self._staging.rmdir()
         finally:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from peft import PeftModel
@@ -17,6 +18,8 @@ from sft.engine.interface import Bucket
 from sft.errors import InputError
 
 BUCKET_BYTES = 512 << 20
+_SAVED_AS_LIVE: WeakSet[Any] = WeakSet()
+"""Models found to need no conversion. Finding that out takes longer than handing over their weights."""
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -53,25 +56,29 @@ def tied_copies(model: Any) -> set[str]:
     plain = plain_model(model)
     ties: dict[str, str] = plain.all_tied_weights_keys
     for name in [*ties, *ties.values()]:
-        if isinstance(
-            plain.get_submodule(name.rpartition(".")[0]), BaseTunerLayer | AuxiliaryTrainingWrapper
-        ):
+        if isinstance(plain.get_submodule(name.rpartition(".")[0]), BaseTunerLayer | AuxiliaryTrainingWrapper):
             return set()
     return {name for name, first in ties.items() if plain.get_parameter(name) is plain.get_parameter(first)}
 
 
+@torch.no_grad()
 def _saved_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     plain, copies = plain_model(model), tied_copies(model)
     live = ((name, tensor) for name, tensor in _merged(plain, "") if name not in copies)
-    if getattr(plain, "_weight_conversions", None) == []:
+    if plain in _SAVED_AS_LIVE:
         yield from live
         return
     # Some models fuse, split or rename tensors on loading. That never reaches across layers.
-    for _, layer in groupby(live, key=lambda item: match[0] if (match := _LAYER.match(item[0])) else ""):
-        yield from revert_weight_conversion(plain, dict(layer)).items()
+    unchanged = True
+    for _, group in groupby(live, key=lambda item: match[0] if (match := _LAYER.match(item[0])) else ""):
+        layer = dict(group)
+        saved = revert_weight_conversion(plain, dict(layer))
+        unchanged &= all(layer.get(name) is tensor for name, tensor in saved.items())
+        yield from saved.items()
+    if unchanged:
+        _SAVED_AS_LIVE.add(plain)
 
 
-@torch.no_grad()
 def _merged(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
     if type(module) is lora.Linear and not module.lora_variant and not any(module.lora_bias.values()):
         # The common case, without the copy of the module that the general one below needs.

@@ -21,7 +21,9 @@ def test_a_request_that_waits_while_another_progresses_is_no_stall():
             yield f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
         finished.append(limit)
 
-    transport = httpx2.MockTransport(lambda r: httpx2.Response(200, content=chunks(json.loads(r.content)["max_tokens"])))
+    transport = httpx2.MockTransport(
+        lambda r: httpx2.Response(200, content=chunks(json.loads(r.content)["max_tokens"]))
+    )
     client = openai.OpenAI(base_url="http://vllm/v1", api_key="unused", http_client=httpx2.Client(transport=transport))
     answers = complete(client, Questions([[1], [2]], [1, 60], [0]), stall_timeout=2)
     assert [len(answer.tokens) for answer in answers] == [1, 60]

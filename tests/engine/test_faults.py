@@ -45,7 +45,10 @@ def test_an_engine_that_stays_asleep_is_an_error_and_not_a_hang(mock_vllm, tmp_p
 
 @pytest.mark.parametrize(
     ("fault", "patience", "message"),
-    [("die_at_start", 300, "status 1 while starting: ValueError: Free memory"), ("hang_at_start", 3, "no progress")],
+    [
+        ("die_at_start", 300, "status 1 while starting: ValueError: Free memory"),
+        ("hang_at_start", 3, "no progress"),
+    ],
 )
 def test_a_failed_start_shows_its_cause_and_leaves_nothing(mock_vllm, tmp_path, fault, patience, message):
     mock_vllm.inject(fault)

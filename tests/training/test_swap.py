@@ -9,14 +9,17 @@ from trl import SFTConfig
 
 import sft
 from sft.errors import EngineError
-from sft.training.parking import Lot
+from sft.training.parking import Parking
 from tests.support import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def chat(prompt, answer):
-    return {"prompt": [{"role": "user", "content": prompt}], "completion": [{"role": "assistant", "content": answer}]}
+    return {
+        "prompt": [{"role": "user", "content": prompt}],
+        "completion": [{"role": "assistant", "content": answer}],
+    }
 
 
 def test_each_evaluation_answers_from_its_own_step(either_vllm, tmp_path):
@@ -42,7 +45,10 @@ def test_each_evaluation_answers_from_its_own_step(either_vllm, tmp_path):
         **either_vllm,
     )
     trainer.train()
-    assert [tiny.evaluation(tmp_path / "run", step)["predictions"] for step in (40, 80)] == [["ZEBRA"], ["OTTER"]]
+    assert [tiny.evaluation(tmp_path / "run", step)["predictions"] for step in (40, 80)] == [
+        ["ZEBRA"],
+        ["OTTER"],
+    ]
     assert (tmp_path / "run/logs/train.log").read_text().count("Starting vLLM") == 1
 
 
@@ -115,19 +121,19 @@ def test_the_trainer_holds_still_while_the_engine_starts_or_falls_asleep(job, mo
     """Each move of the trainer's memory is written into the engine's own journal, to compare their order."""
 
     def noted(name):
-        original = getattr(Lot, name)
+        original = getattr(Parking, name)
 
         def method(self, *arguments):
             with (mock_vllm.folder / "journal").open("a") as journal:
                 journal.write(json.dumps({"route": name}) + "\n")
             return original(self, *arguments)
 
-        monkeypatch.setattr(Lot, name, method)
+        monkeypatch.setattr(Parking, name, method)
 
     noted("vacate"), noted("bring_back")
     job(engine="process", swap="park_all", max_steps=1)
     wanted = {"start", "vacate", "bring_back", "/wake_up", "/sleep"}
     order = [event["route"] for event in mock_vllm.journal() if event["route"] in wanted]
-    back = ["/sleep", "bring_back", "bring_back"]
-    assert order == ["vacate", "vacate", "start", *back, *["vacate", "/wake_up", "vacate", "/wake_up", *back] * 2]
+    back = ["/sleep", "bring_back"]
+    assert order == ["vacate", "start", *back, *["/wake_up", "vacate", "/wake_up", *back] * 2]
     assert "--kv-cache-memory-bytes" in mock_vllm.journal("start")[0]["argv"]

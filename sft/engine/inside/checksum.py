@@ -32,7 +32,5 @@ class Checksum:
         digest = hashlib.sha256("\n".join(labels).encode())
         if labels:
             device = self._sums[labels[0]].device
-            digest.update(
-                torch.cat([self._sums[label].to(device) for label in labels]).cpu().numpy().tobytes()
-            )
+            digest.update(torch.cat([self._sums[label].to(device) for label in labels]).cpu().numpy().tobytes())
         return digest.hexdigest()

@@ -115,9 +115,7 @@ class _Load:
         return {"checksum": self._checksum.hexdigest(), "unloaded": sorted(self._unloaded)}
 
     def _floats(self) -> dict[str, torch.Tensor]:
-        return {
-            name: p.data for name, p in self._model.named_parameters() if p.is_floating_point() and p.numel()
-        }
+        return {name: p.data for name, p in self._model.named_parameters() if p.is_floating_point() and p.numel()}
 
 
 def _is_repacked(module: Any, device: torch.device) -> bool:
