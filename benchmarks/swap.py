@@ -79,10 +79,11 @@ def summary(laps):
 
 def main():
     flags = parser(__doc__)
-    flags.add_argument("--swaps", type=int, default=10, help="of each warm kind; the cold swap runs once")
+    flags.add_argument("--swaps", type=int, default=10, help="of each warm kind")
+    flags.add_argument("--cold", action="store_true", help="end with one cold swap, which takes minutes")
     flags = flags.parse_args()
     # The first swap also starts the engine and pins the memory, so it is reported apart.
-    modes = ["park_all", *["park_all"] * flags.swaps, *["park_nothing"] * flags.swaps, "cold"]
+    modes = ["park_all", *["park_all"] * flags.swaps, *["park_nothing"] * flags.swaps, *["cold"] * flags.cold]
     with tempfile.TemporaryDirectory() as folder, progress_on_stderr():
         data, model = load_gsm8k(flags), random_model()
         laps, parked, plan = train_and_swap(modes, model, data, folder)

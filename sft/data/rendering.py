@@ -35,6 +35,12 @@ class Renderer:
         self.tokenizer = tokenizer
         self._template: str = tokenizer.get_chat_template() if chat and tokenizer.chat_template else _PLAIN
         self._chat = self._template is not _PLAIN
+        # The templates of vision-language models read each turn as a list of parts.
+        self._in_parts = False
+        try:
+            self._head([_QUESTION], _TRIAL)
+        except InputError:
+            self._in_parts = True
         known = [token for token in [*stop_ids, tokenizer.eos_token_id] if token is not None]
         # A template's space before the answer belongs to the answer's first token in most vocabularies.
         self._gap = " " if self._head([_QUESTION], _TRIAL).endswith(" ") else ""
@@ -81,7 +87,7 @@ class Renderer:
             return self._template
         return (
             "{% set sft_prompting = add_generation_prompt %}{% set add_generation_prompt = false %}"
-            f"{{% set messages = messages + [{json.dumps(_ANSWER)}] if sft_prompting else messages %}}"
+            f"{{% set messages = messages + [{json.dumps(self._shaped(_ANSWER))}] if sft_prompting else messages %}}"
             f"{{% set sft_text %}}{self._template.removesuffix(chr(10))}{{% endset %}}"
             f"{{{{ sft_text.rpartition('{_PLACEHOLDER}')[0].removesuffix('{self._gap}') if sft_prompting else sft_text }}}}"
         )
@@ -117,13 +123,18 @@ class Renderer:
     def _apply(self, messages: list[Message], where: str, add_generation_prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages,
+                [self._shaped(message) for message in messages],
                 chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
             )
         except TemplateError as error:
             raise InputError(f"{where}: the chat template refuses it ({error}). Change its turns.") from None
+
+    def _shaped(self, message: Message) -> Message:
+        if self._in_parts and isinstance(message.get("content"), str):
+            return message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []

@@ -40,8 +40,8 @@ def by_ipc(weights: Iterable[Bucket], cleanup: ExitStack) -> Iterator[Parcel]:
             layout.append((name, size, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)))
             size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         if memory is None or memory.size < size:
-            # The spare quarter lets the following buckets, which differ a little, use the same memory.
-            memory = SharedMemory(size + size // 4)
+            # The spare tenth lets the following buckets, which differ a little, use the same memory.
+            memory = SharedMemory(size + size // 10)
             cleanup.callback(memory.close)
         for (_, offset, _, shape), tensor in zip(layout, bucket.values(), strict=True):
             memory.tensor(offset, tensor.dtype, shape).copy_(tensor)

@@ -9,6 +9,7 @@ from sft.data.examples import Exam
 from sft.engine.flags import EngineSize
 from sft.errors import InputError
 from sft.settings.engine import SwapMode
+from sft.training.weights import BUCKET_BYTES
 
 GIB = 1 << 30
 ENGINE_ASLEEP = 3 * GIB
@@ -86,6 +87,7 @@ class Plan:
     mode: SwapMode
     reason: str
     engine: EngineSize
+    bucket_bytes: int = BUCKET_BYTES
 
 
 def plan_swap(
@@ -137,7 +139,8 @@ def plan_swap(
             f"vLLM needs {(least - size.cache_bytes) / GIB:.1f} GiB more than the {gpu.ours / GIB:.1f} GiB that "
             f"this GPU has free. {remedy}, free the GPU, or use --engine transformers."
         )
-    return Plan(mode, reason, size)
+    # Each bucket costs a round trip, so they grow where there is room for one, its staging copy and a merge.
+    return Plan(mode, reason, size, min(max(BUCKET_BYTES, (gpu.ours - both_copies) // 4), 2 * GIB))
 
 
 def measure_gpu(device: Any) -> Gpu | None:

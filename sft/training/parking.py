@@ -75,7 +75,9 @@ class _Lot:
     def copy_out(self, tensors: Iterable[torch.Tensor]) -> None:
         """Start copying. The tensors can still be read until `vacate`."""
         storages = {s.data_ptr(): s for t in tensors if t.device == self._device for s in [t.untyped_storage()]}
-        movable = [storage for storage in storages.values() if storage.nbytes() and storage.resizable()]
+        # Most storages are specks, such as an optimizer's scales, that cost a call each and free nothing.
+        speck = sum(storage.nbytes() for storage in storages.values()) // 10_000
+        movable = [storage for storage in storages.values() if storage.nbytes() > speck and storage.resizable()]
         self._parked = list(zip(movable, self._places([storage.nbytes() for storage in movable]), strict=True))
         with self._in_the_background():
             for storage, place in self._parked:

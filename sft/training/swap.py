@@ -103,7 +103,7 @@ class Swap:
         return checksum, answers
 
     def _weights_while_parking(self, optimizer: Any) -> Iterator[Bucket]:
-        buckets = weight_stream(self._model)
+        buckets = weight_stream(self._model, self.plan.bucket_bytes)
         # The first bucket maps the shared memory, which the driver would hold up until the copies had ended.
         yield next(buckets)
         self._parking.copy_out(self.plan.mode, self._model, optimizer)

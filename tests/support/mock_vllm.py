@@ -179,7 +179,12 @@ if __name__ == "__main__":
     parser.add_argument("--max-model-len", type=int, required=True)
     flags, _ = parser.parse_known_args()
     worker = subprocess.Popen(["sleep", "3600"])  # Like vLLM's worker, it does not watch its parent.
-    note("start", argv=sys.argv[1:], pids=[os.getpid(), worker.pid])
+    note(
+        "start",
+        argv=sys.argv[1:],
+        config=json.loads(Path(flags.model, "config.json").read_text()),
+        pids=[os.getpid(), worker.pid],
+    )
     if fault("die_at_start"):
         sys.exit("ValueError: Free memory on device is less than desired\nRuntimeError: Engine core failed")
     if fault("hang_at_start"):

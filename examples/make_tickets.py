@@ -1,0 +1,27 @@
+"""Write the demo's task: made-up support tickets, each with the team that takes it."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+TROUBLES = {
+    "billing": ["I was charged twice", "my invoice is wrong", "I want a refund", "my card was declined"],
+    "shipping": ["my parcel is late", "the box never arrived", "the tracking has not moved", "the courier got lost"],
+    "account": ["I forgot my password", "I cannot log in", "my profile is locked", "my login code does not work"],
+}
+OPENINGS = ["Hi,", "Hello,", "Help:", "Good morning,", "Sorry, but", "Urgent:"]
+CLOSINGS = [".", " again.", ". Thanks.", ". What now?", " today."]
+
+if __name__ == "__main__":
+    rows = [
+        {"prompt": f"{opening} {trouble}{closing}", "res": team}
+        for team, troubles in TROUBLES.items()
+        for trouble in troubles
+        for opening in OPENINGS
+        for closing in CLOSINGS
+    ]
+    random.Random(0).shuffle(rows)
+    path = Path(sys.argv[1])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps([{"id": number, **row} for number, row in enumerate(rows)], indent=1))

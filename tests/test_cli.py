@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sft import cli
+from sft.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+BASE = ["--model", "m", "--dataset", "d.json"]
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    def parse(*words):
+        seen = []
+        monkeypatch.setattr("sft.commands.train.run", lambda settings: seen.append(settings) or 0)
+        assert cli.run([*BASE, *words]) == 0
+        return seen[0]
+
+    return parse
+
+
+def test_help_lists_every_flag_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", ROOT / "launcher.py", *BASE, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(f"--{name} " in done.stdout for name in [*Settings.model_fields, "config"])
+    assert all(field.description for field in Settings.model_fields.values())
+    assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("text", ["1", "007", "a,b", "a#b", "True", "[x]", "- be brief", "-", "--", "a=b", "'q'"])
+def test_values_stay_the_text_that_was_typed(parsed, text):
+    assert parsed("--system", text).system == parsed(f"--system={text}").system == text
+
+
+def test_switches_ranks_and_pass_through_flags(parsed):
+    settings = parsed("--lora", "--trust-remote-code", "false", "--vllm", "--enforce-eager --seed 1")
+    assert (settings.lora, settings.trust_remote_code) == (16, False)
+    assert settings.vllm == ("--enforce-eager", "--seed", "1")
+    assert parsed("--lora", "8", "--lower_is_better").lora == 8
+    assert parsed("--vllm", '{"enforce_eager": true, "max_num_seqs": 8}').vllm == (
+        "--enforce-eager",
+        "--max-num-seqs",
+        "8",
+    )
+    assert parsed("--trainer", '{"packing": true}').trainer == {"packing": True}
+    assert parsed().run_path == Path("d_m").absolute()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([*BASE, "--learning_rat", "1"], "Did you mean --learning_rate?"),
+        ([*BASE, "--nolora"], "Did you mean --lora?"),
+        (["trian", *BASE], "Did you mean train?"),
+        (["--model", "m"], "--dataset is required"),
+        ([*BASE, "--system"], "--system needs a value"),
+        ([*BASE, "--system", "be", "brief"], "needs quotes"),
+        ([*BASE, "--seed", "1", "--seed", "2"], "twice"),
+        ([*BASE, "--batch_size", "0"], "--batch_size: Input should be greater than 0"),
+        ([*BASE, "--learning_rate", "nan"], "finite"),
+        ([*BASE, "--eval_steps", "2.5"], "whole number"),
+        ([*BASE, "--yarn_original_length", "4096"], "Add --yarn_factor"),
+        ([*BASE, "--trainer", '{"output_dir": "x"}'], "use --output_dir"),
+        ([*BASE, "--trainer", '{"hub_token": "SECRET"}'], "HF_TOKEN"),
+        ([*BASE, "--vllm", "--hf-token=SECRET"], "HF_TOKEN"),
+        ([*BASE, "--vllm", "--port 8000"], "private socket"),
+        ([*BASE, "--config", "absent.yaml"], "absent.yaml"),
+        (BASE, "There is no file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2_before_any_work(words, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli.run(words) == 2
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert message in output.err
+    assert "SECRET" not in output.err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("c.yaml", "learning-rate: 1e-4\nseed: 1\n"),
+        ("c.toml", "learning_rate = 1e-4\nseed = 1\n"),
+        ("c.JSON", "\ufeff" + json.dumps({"Learning_Rate": 1e-4, "seed": 1}, indent="\t")),
+    ],
+)
+def test_typed_flags_win_over_the_config_file(parsed, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    settings = parsed("--config", str(tmp_path / name), "--seed", "2")
+    assert (settings.learning_rate, settings.seed) == (1e-4, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("sead: 1", "Did you mean --seed"), ("seed: 1\nseed: 2", "twice"), ("system: no", "valid string"), ("- 1", "map")],
+)
+def test_a_faulty_config_file_is_named(tmp_path, capsys, content, message):
+    (tmp_path / "c.yaml").write_text(content)
+    assert cli.run([*BASE, "--config", str(tmp_path / "c.yaml")]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert "c.yaml" in error
+
+
+def test_the_demo_config_parses(parsed):
+    assert parsed("--config", str(ROOT / "examples/demo.yaml")).engine == "transformers"

@@ -1,0 +1,85 @@
+import pytest
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import EarlyStoppingCallback, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+import sft
+from sft.errors import InputError
+from tests.support import tiny
+
+PAIRS = [(f"colour of {thing}", colour) for thing, colour in tiny.COLOURS.items()] * 2
+TURNS = [({"role": "user", "content": p}, {"role": "assistant", "content": a}) for p, a in PAIRS]
+FORMATS = {
+    "plain": [{"prompt": p, "completion": f" {a}"} for p, a in PAIRS],
+    "prompt_completion": [{"prompt": [p], "completion": [a]} for p, a in TURNS],
+    "messages": [{"messages": [p, a]} for p, a in TURNS],
+}
+
+
+def build(kind, folder, rows=FORMATS["messages"], arguments=None, **options):
+    recipe = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 1, "per_device_train_batch_size": 4}
+    recipe |= {"learning_rate": 1e-2, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    data = Dataset.from_list(rows)
+    config = SFTConfig(str(folder), **recipe | (arguments or {}))
+    return kind(
+        tiny.model(), config, train_dataset=data, eval_dataset=data, processing_class=tiny.tokenizer(), **options
+    )
+
+
+def test_the_package_offers_only_what_it_lists():
+    assert [getattr(sft, name).__name__ for name in sft.__all__] == ["SFTTrainerWithVLLMEval", "train_and_evaluate"]
+
+
+@pytest.mark.parametrize("shape", FORMATS)
+def test_it_trains_what_trl_trains_and_learns_the_references(tmp_path, shape):
+    steps = {"max_steps": 40, "eval_steps": 20}
+    ours = build(
+        sft.SFTTrainerWithVLLMEval, tmp_path / "a", FORMATS[shape], steps, score_func=lambda p, r: {"final": p == r}
+    )
+    ours.train()
+    theirs = build(SFTTrainer, tmp_path / "b", FORMATS[shape], steps | {"eval_strategy": "no"})
+    theirs.train()
+    assert tiny.same_weights(ours.model.state_dict(), theirs.model.state_dict())
+    assert ours.evaluate() == {"eval_final": 1}
+    for prompt, trained in zip(ours.examiner.exam.prompts, theirs.train_dataset["input_ids"], strict=True):
+        assert trained[: len(prompt)] == prompt
+
+
+@pytest.mark.parametrize("load_best", [False, True])
+def test_trackers_early_stopping_and_the_best_model_follow_the_score(tmp_path, load_best):
+    logged = []
+
+    class Tracker(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.extend([(state.global_step, logs["eval_final"])] if "eval_final" in logs else [])
+
+    arguments = {"max_steps": 9, "save_steps": 1, "save_total_limit": 1, "load_best_model_at_end": load_best}
+    trainer = build(
+        sft.SFTTrainerWithVLLMEval,
+        tmp_path,
+        arguments=arguments | {"hub_token": "hf_SECRET"},
+        score_func=tiny.scripted(0.2, 0.9, 0.4, 0.3, 0.0),
+        callbacks=[Tracker(), EarlyStoppingCallback(2)],
+        max_new_tokens=2,
+    )
+    trainer.train()
+    assert logged == [(1, 0.2), (2, 0.9), (3, 0.4), (4, 0.3)]
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
+    assert tiny.same_weights(tiny.saved_weights(tmp_path / "best"), tiny.saved_weights(tmp_path / "checkpoint-2"))
+    held = tiny.saved_weights(tmp_path / ("checkpoint-2" if load_best else "checkpoint-4"))
+    assert tiny.same_weights(held, {name: trainer.model.state_dict()[name] for name in held})
+    assert not any(b"hf_SECRET" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    trainer.evaluate()
+    assert tiny.evaluation(tmp_path, 4)["metrics"] == {"final": 0.3}
+
+
+def test_an_earlier_run_is_resumed_or_left_alone(tmp_path):
+    options = {"peft_config": LoraConfig(r=2), "max_new_tokens": 2}
+    build(sft.SFTTrainerWithVLLMEval, tmp_path, score_func=tiny.scripted(0, 0, 1, 0), **options).train()
+    again = build(sft.SFTTrainerWithVLLMEval, tmp_path, score_func=tiny.scripted(0, 0.5), **options)
+    with pytest.raises(InputError, match="earlier run"):
+        again.train()
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert again.state.best_global_step == 4
+    assert len(list(tmp_path.glob("set-aside-*/eval_*.json"))) == 2
