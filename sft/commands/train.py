@@ -56,28 +56,17 @@ def _train(
     from datasets import Dataset
     from transformers import set_seed
 
-    from sft.data.examples import make_exam, training_columns
-    from sft.data.rendering import Renderer
+    from sft.commands.preparation import prepare
     from sft.engine.places import choose_place
-    from sft.errors import InputError
-    from sft.training.description import context_of, describe
-    from sft.training.model import load_model, lora_config, training_dtype
-    from sft.training.recipe import needs_checkpointing, training_arguments
+    from sft.training.description import describe
+    from sft.training.model import load_model, lora_config
     from sft.training.trainer import EvaluatingTrainer, Examiner
 
     place = choose_place(settings)
     recorded = folder.record().get("revisions", {}).get("model") if folder.checkpoints() else None
     description = describe(settings, recorded)
     revisions = revisions | {"model": description.revision}
-    context = context_of(description.config)
-    if (settings.max_length or 0) > context:
-        raise InputError(f"--max_length is past the model's context of {context}. Lower it, or add --yarn_factor.")
-    renderer = Renderer(description.tokenizer, description.stop_ids)
-    columns = training_columns(training, renderer, settings.max_length or context)
-    exam = make_exam(evaluation, renderer, context, settings.max_new_tokens)
-    longest = max(map(len, columns["input_ids"]))
-    dtype = training_dtype()
-    arguments = training_arguments(settings, dtype, settings.max_length or longest)
+    plan = prepare(settings, description, training, evaluation, uses_vllm=place is not None)
 
     with folder.claimed():
         refuse_changes(folder, settings.model_dump(mode="json"), revisions)
@@ -87,17 +76,20 @@ def _train(
             folder.set_aside(0 if newest is None else newest + 1)
             if newest:
                 logger.info("Resuming from step %d.", newest)
+            logger.info("%s", plan.describe_step())
             set_seed(settings.seed)
-            dataset = Dataset.from_dict(columns)
+            dataset = Dataset.from_dict(plan.columns)
             trainer = EvaluatingTrainer(
-                load_model(description, dtype, settings.trust_remote_code),
-                arguments,
+                load_model(description, plan.dtype, settings.trust_remote_code, quantized=bool(settings.qlora)),
+                plan.arguments,
                 train_dataset=dataset,
                 eval_dataset=dataset.take(1),  # Trainer insists on one. The exam is what gets evaluated.
                 processing_class=description.tokenizer,
-                peft_config=lora_config(settings.lora) if settings.lora else None,
+                peft_config=lora_config(settings),
             )
-            if "gradient_checkpointing" not in settings.trainer:
-                trainer.args.gradient_checkpointing = needs_checkpointing(trainer.model, arguments, longest)
-            trainer.examiner = Examiner(exam, renderer, scorer, selection, place, settings)
+            trainer.examiner = Examiner(plan.exam, plan.renderer, scorer, selection, place, settings)
+            trainer.swap_plan = plan.swap
+            trainer.may_save_in_background = True
+            if plan.step.flat_budget:
+                trainer.take_flat_steps(plan.step.flat_budget, plan.graphs)
             trainer.train(folder.checkpoint(newest) if newest else None)

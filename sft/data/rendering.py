@@ -89,7 +89,8 @@ class Renderer:
             "{% set sft_prompting = add_generation_prompt %}{% set add_generation_prompt = false %}"
             f"{{% set messages = messages + [{json.dumps(self._shaped(_ANSWER))}] if sft_prompting else messages %}}"
             f"{{% set sft_text %}}{self._template.removesuffix(chr(10))}{{% endset %}}"
-            f"{{{{ sft_text.rpartition('{_PLACEHOLDER}')[0].removesuffix('{self._gap}') if sft_prompting else sft_text }}}}"
+            f"{{% set sft_prompt = sft_text.rpartition('{_PLACEHOLDER}')[0].removesuffix('{self._gap}') %}}"
+            "{{ sft_prompt if sft_prompting else sft_text }}"
         )
 
     def _head(self, prompt: list[Message], where: str) -> str:

@@ -18,6 +18,8 @@ _OURS = {
     "max_steps": "use --max_steps",
     "max_length": "use --max_length",
     "seed": "use --seed",
+    "use_cpu": "hide the GPU with CUDA_VISIBLE_DEVICES=",
+    **dict.fromkeys(["bf16", "fp16"], "it trains in bf16 where the GPU has it, else in float32"),
     "trust_remote_code": "use --trust_remote_code",
     "metric_for_best_model": "use --metric",
     "greater_is_better": "use --lower_is_better",
@@ -64,6 +66,12 @@ class RecipeSettings(Group):
     lora: PositiveInt | None = None
     """Train a LoRA adapter of this rank (16 if given bare) instead of all weights."""
 
+    qlora: PositiveInt | None = None
+    """Like --lora, on a base model held in 4 bits. Scores and best/ come from its 16-bit merge."""
+
+    fast_step: bool = True
+    """Where the model suits it, put a step's rows end to end. `false` always takes TRL's own step."""
+
     eval_steps: PositiveFloat = 0.1
     """Evaluate every this many steps or, below 1, this share of the run. Also at the first and last step."""
 
@@ -73,7 +81,7 @@ class RecipeSettings(Group):
     trainer: dict[str, Any] = Field(default_factory=dict)
     """Fields of trl.SFTConfig, such as '{"weight_decay": 0.1, "report_to": "wandb"}'."""
 
-    @field_validator("lora", mode="before")
+    @field_validator("lora", "qlora", mode="before")
     @classmethod
     def _bare_lora_has_the_default_rank(cls, value: Any) -> Any:
         return {"true": DEFAULT_RANK, "false": None}.get(str(value).lower(), value)
@@ -93,7 +101,9 @@ class RecipeSettings(Group):
         return fields
 
     @model_validator(mode="after")
-    def _steps_are_whole(self) -> Self:
+    def _is_consistent(self) -> Self:
+        if self.lora and self.qlora:
+            raise ValueError("--lora and --qlora are both given. Keep one.")
         if self.eval_steps > 1 and self.eval_steps % 1:
             raise ValueError("--eval_steps must be a whole number of steps, or a share below 1.")
         return self

@@ -2,14 +2,18 @@
 
 import copy
 import json
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from transformers.dynamic_module_utils import custom_object_save
 
 from sft.data.rendering import Renderer
-from sft.engine.handover import summed, write_bucket
+from sft.engine.handover import checksum_of, summed, write_bucket
 from sft.engine.inside.checksum import Checksum
+from sft.engine.interface import Bucket
 from sft.training.weights import plain_model, tied_copies, weight_stream
 
 
@@ -20,6 +24,7 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     config = copy.deepcopy(plain.config)
     config.architectures = [type(plain).__name__]
     config.dtype = plain.dtype
+    vars(config).pop("quantization_config", None)
     for part in (config, config.get_text_config()):
         part.use_cache = True
         if not tied_copies(model):
@@ -40,10 +45,24 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
 def write_model(model: Any, renderer: Renderer, folder: Path) -> str:
     """Returns the checksum of the weights written."""
     write_description(model, renderer, folder)
+    return write_weights(weight_stream(model), folder)
+
+
+def link_weights(source: Path, folder: Path) -> str:
+    """Give `folder` the weights that `write_weights` put in `source`, in no more disk. Returns their checksum."""
+    for path in source.glob("model*.safetensors*"):
+        try:
+            (folder / path.name).hardlink_to(path)
+        except OSError:  # Not every file system has hard links.
+            shutil.copyfile(path, folder / path.name)
+    return checksum_of(load_file(path) for path in folder.glob("*.safetensors"))
+
+
+def write_weights(weights: Iterable[Bucket], folder: Path) -> str:
     checksum = Checksum()
     shards: dict[str, str] = {}
     size = 0
-    for number, bucket in enumerate(summed(weight_stream(model), checksum), 1):
+    for number, bucket in enumerate(summed(weights, checksum), 1):
         shard = f"model-{number:05}.safetensors"
         write_bucket(bucket, folder / shard)
         shards |= dict.fromkeys(bucket, shard)

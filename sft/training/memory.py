@@ -24,6 +24,12 @@ _CHEAP_CACHE = 8 * GIB
 """Up to this size the cache allows for every answer to run to its limit."""
 _CPU_CACHE = GIB
 _SMALLEST_CACHE = GIB // 4
+_REASONS = {
+    "park_nothing": "the trainer and the engine both fit",
+    "park_optimizer": "the engine's cache needs the optimizer's room",
+    "park_all": "the engine's cache needs all the room there is",
+    "cold": "training leaves no room for a sleeping engine",
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ class Footprint:
     vocabulary: int
 
     @classmethod
-    def of(cls, model: Any, optim: str, engine_itemsize: int) -> "Footprint":
+    def of(cls, model: Any, optim: str, engine_itemsize: int, quantized: bool = False) -> "Footprint":
+        """`quantized` is for a model that has yet to be loaded in 4 bits."""
         config, itemsize = model.config.get_text_config(), model.dtype.itemsize
         hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or hidden // heads
@@ -56,11 +63,13 @@ class Footprint:
             optimizer = int(2.04 * sum(p.numel() for p in trained)) + 6 * embeddings
         else:
             optimizer = 2 * gradients
+        layers = [p for name, p in model.named_parameters() if quantized and name.endswith("base_layer.weight")]
+        count = sum(getattr(getattr(p, "quant_state", None), "shape", p.shape).numel() for p in model.parameters())
         return cls(
-            weights=sum(p.nbytes for p in model.parameters()),
+            weights=sum(p.nbytes for p in model.parameters()) - sum(p.nbytes - int(0.52 * p.numel()) for p in layers),
             gradients=gradients,
             optimizer=optimizer,
-            engine_weights=sum(p.numel() for p in model.parameters()) * engine_itemsize,
+            engine_weights=count * engine_itemsize,
             cache_per_token=2 * config.num_hidden_layers * key_width * engine_itemsize,
             layer_per_token=(10 * hidden + 6 * heads * head_size + 6 * key_width + 4 * mlp) * itemsize,
             hidden_per_token=hidden * itemsize,
@@ -88,12 +97,22 @@ class Plan:
     reason: str
     engine: EngineSize
     bucket_bytes: int = BUCKET_BYTES
+    keeps_graphs: bool = False
+    """Whether the weights stay where they are, with room for the trainer's CUDA graphs beside the engine."""
+
+    def __str__(self) -> str:
+        return f"Swap: {self.mode}, because {self.reason}. vLLM's cache gets {self.engine.cache_bytes / GIB:.1f} GiB."
 
 
 def plan_swap(
-    wanted: Literal["auto"] | SwapMode, model: Footprint, exam: Exam, gpu: Gpu | None, training_peak: int
+    wanted: Literal["auto"] | SwapMode,
+    model: Footprint,
+    exam: Exam,
+    gpu: Gpu | None,
+    training_peak: int,
+    graphs: int = 0,
 ) -> Plan:
-    """Park the least that leaves the engine a useful cache."""
+    """Park the least that leaves the engine a useful cache. `graphs` is what CUDA graphs would keep on the GPU."""
     prompts = [len(prompt) for prompt in exam.prompts]
     longest = max(p + limit for p, limit in zip(prompts, exam.limits, strict=True))
     # An untrained model talks for longer than its references.
@@ -110,10 +129,10 @@ def plan_swap(
         size = EngineSize(longest, min(len(usual), 64), max(longest, 2048), max(least, min(most, _CPU_CACHE)), None)
         return Plan("park_nothing" if wanted == "auto" else wanted, "there is no GPU to share", size)
 
-    def fit(mode: SwapMode) -> EngineSize:
+    def fit(mode: SwapMode, kept: int = 0) -> EngineSize:
         staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}.get(mode, 0)
         fixed = model.engine_weights + ENGINE_ASLEEP + _BATCHED_TOKENS * model.layer_per_token // 2
-        room = gpu.ours - staying - fixed - HAND_OVER
+        room = gpu.ours - kept - staying - fixed - HAND_OVER
         sequences = max(1, min(len(usual), _MOST_SEQUENCES, 2 * room // row, room // (128 * model.vocabulary)))
         sampling = 32 * sequences * model.vocabulary
         cache = min(most, room - sampling)
@@ -121,17 +140,20 @@ def plan_swap(
 
     # The warm swap has both copies of the weights on the GPU for a moment.
     both_copies = model.weights + model.optimizer + model.engine_weights + ENGINE_ASLEEP + HAND_OVER
+    # Each bucket costs a round trip, so they grow where there is room for one, its staging copy and a merge.
+    bucket = min(max(BUCKET_BYTES, (gpu.ours - both_copies - graphs) // 4), 2 * GIB)
     mode: SwapMode
+    for mode in ("park_nothing", "park_optimizer") if graphs and both_copies + graphs <= gpu.ours else ():
+        if wanted in ("auto", mode) and (size := fit(mode, graphs)).cache_bytes >= enough:
+            return Plan(mode, _REASONS[mode] if wanted == "auto" else "--swap says so", size, bucket, keeps_graphs=True)
     if wanted != "auto":
-        mode, reason = wanted, "--swap says so"
+        mode = wanted
     elif max(training_peak + ENGINE_ASLEEP, both_copies) > gpu.ours:
-        mode, reason = "cold", "training leaves no room for a sleeping engine"
+        mode = "cold"
     elif fit("park_nothing").cache_bytes >= enough:
-        mode, reason = "park_nothing", "the trainer and the engine both fit"
-    elif fit("park_optimizer").cache_bytes >= enough:
-        mode, reason = "park_optimizer", "the engine's cache needs the optimizer's room"
+        mode = "park_nothing"
     else:
-        mode, reason = "park_all", "the engine's cache needs all the room there is"
+        mode = "park_optimizer" if fit("park_optimizer").cache_bytes >= enough else "park_all"
     size = fit(mode)
     if size.cache_bytes < least:
         remedy = "Lower --max_new_tokens" if mode in ("park_all", "cold") else "Use --swap park_all"
@@ -139,8 +161,7 @@ def plan_swap(
             f"vLLM needs {(least - size.cache_bytes) / GIB:.1f} GiB more than the {gpu.ours / GIB:.1f} GiB that "
             f"this GPU has free. {remedy}, free the GPU, or use --engine transformers."
         )
-    # Each bucket costs a round trip, so they grow where there is room for one, its staging copy and a merge.
-    return Plan(mode, reason, size, min(max(BUCKET_BYTES, (gpu.ours - both_copies) // 4), 2 * GIB))
+    return Plan(mode, _REASONS[mode] if wanted == "auto" else "--swap says so", size, bucket)
 
 
 def measure_gpu(device: Any) -> Gpu | None:

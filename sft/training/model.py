@@ -1,14 +1,16 @@
 """Loading weights, all of them or none: a tensor that is silently left out would be trained or scored."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.utils import load_peft_weights, set_peft_model_state_dict
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from sft.errors import InputError, one_line
+from sft.settings import Settings
 from sft.training.description import ModelDescription
 
 
@@ -18,7 +20,13 @@ def training_dtype() -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def load_model(description: ModelDescription, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def load_model(
+    description: ModelDescription, dtype: torch.dtype, trust_remote_code: bool, quantized: bool = False
+) -> Any:
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
     try:
         model = _complete(
             AutoModelForCausalLM,
@@ -27,7 +35,11 @@ def load_model(description: ModelDescription, dtype: torch.dtype, trust_remote_c
             revision=description.config._commit_hash,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
+            **({"quantization_config": four_bits, "device_map": device} if quantized else {}),
         )
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # It would repack the weights at the first evaluation.
+                module.support_avx512bf16_for_cpu = False
         if description.adapter:
             model = get_peft_model(model, PeftConfig.from_pretrained(description.adapter))
             _load_adapter(model, description.adapter)
@@ -40,8 +52,27 @@ def load_model(description: ModelDescription, dtype: torch.dtype, trust_remote_c
     return model
 
 
-def lora_config(rank: int) -> LoraConfig:
-    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+def model_without_weights(description: ModelDescription, settings: Settings, dtype: torch.dtype) -> Any:
+    """The shapes of what would be trained, in no memory."""
+    if getattr(description.config, "quantization_config", None):
+        raise InputError(f"{description.base} is saved quantized. Name the original model; --qlora quantizes it.")
+    if description.adapter and settings.qlora:
+        raise InputError("An adapter cannot be merged into 4-bit weights. Use --lora, or name a merged model.")
+    config, adapter = copy.deepcopy(description.config), lora_config(settings)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+            return get_peft_model(model, adapter) if adapter else model
+    except ValueError as error:
+        raise InputError(
+            f"{description.base} cannot be trained on text ({one_line(error):.200}). Use a causal language model."
+        ) from error
+
+
+def lora_config(settings: Settings) -> LoraConfig | None:
+    if rank := settings.lora or settings.qlora:
+        return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    return None
 
 
 def load_checkpoint(model: Any, checkpoint: Path) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sft.settings.engine import SwapMode
+from sft.training.host_memory import spare_ram
 
 _ALIGNMENT = 512
 _SLAB = 512 << 20
@@ -129,7 +130,9 @@ class _Lot:
     def _places(self, sizes: list[int]) -> Iterator[torch.Tensor]:
         spans = [size + -size % _ALIGNMENT for size in sizes]
         if sum(spans) > self._host.numel():
-            self._host = _pinned(sum(spans)) if self._stream else torch.empty(sum(spans), dtype=torch.uint8)
+            # Locked pages cannot be swapped out, so where RAM is short a slower swap is the lesser evil.
+            pin = self._stream is not None and sum(spans) < 0.8 * spare_ram()
+            self._host = _pinned(sum(spans)) if pin else torch.empty(sum(spans), dtype=torch.uint8)
         offset = 0
         for size, span in zip(sizes, spans, strict=True):
             yield self._host[offset : offset + size]

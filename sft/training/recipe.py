@@ -9,7 +9,6 @@ from trl import SFTConfig
 
 from sft.errors import InputError, one_line, suggestion
 from sft.settings import Settings
-from sft.training.memory import ENGINE_ASLEEP, Footprint, measure_gpu
 
 
 def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) -> SFTConfig:
@@ -19,7 +18,6 @@ def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) 
         "warmup_steps": 0.1,
         "optim": "adamw_8bit",
         "bf16": dtype == torch.bfloat16,
-        "use_cpu": not on_gpu,
         "dataloader_pin_memory": on_gpu,
         "gradient_checkpointing": False,
         "save_strategy": "steps" if "save_steps" in settings.trainer else "no",
@@ -33,6 +31,7 @@ def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) 
         # The rows are already checked against the limit, so TRL needs one only to size its packs.
         "max_length": max_length if settings.trainer.get("packing") else None,
         "seed": settings.seed,
+        "use_cpu": not on_gpu,
         "eval_strategy": "steps",
         "eval_steps": settings.eval_steps,
         "eval_on_start": True,
@@ -48,17 +47,9 @@ def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) 
     return arguments
 
 
-def needs_checkpointing(model: Any, arguments: SFTConfig, longest_row: int) -> bool:
-    """Whether the longest batch would not fit if its activations were kept."""
-    gpu = measure_gpu(arguments.device)
-    footprint = Footprint.of(model, arguments.optim, model.dtype.itemsize)
-    tokens = arguments.per_device_train_batch_size * (arguments.max_length or longest_row)
-    return gpu is not None and footprint.training(tokens, checkpointing=False) + ENGINE_ASLEEP > 0.9 * gpu.ours
-
-
 def _typed(given: dict[str, Any]) -> dict[str, Any]:
     """SFTConfig checks no types, and YAML reads `1e-2` as text."""
-    kinds = {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
+    kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
     typed = dict(given)
     for name, value in given.items():
         if name not in kinds:

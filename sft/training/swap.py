@@ -18,8 +18,9 @@ from sft.engine.vllm import Vllm
 from sft.errors import EngineError
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
+from sft.settings.engine import SwapMode
 from sft.training.export import write_description
-from sft.training.memory import GIB, Plan
+from sft.training.memory import Plan
 from sft.training.parking import Parking
 from sft.training.spot_check import spot_check
 from sft.training.stopwatch import Stopwatch
@@ -48,8 +49,7 @@ class Swap:
         self._device: torch.device = model.device
         self._parking = Parking(self._device)
         self._engine: Vllm | None = None
-        cache = plan.engine.cache_bytes / GIB
-        logger.info("Swap: %s, because %s. vLLM's cache gets %.1f GiB.", plan.mode, plan.reason, cache)
+        logger.info("%s", plan)
 
     def answer(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         """The checksum of the current weights, and their answers."""
@@ -102,15 +102,20 @@ class Swap:
         watch.lap("stop")
         return checksum, answers
 
+    @property
+    def _parks(self) -> SwapMode:
+        """Falling back on the cold swap must not move weights whose addresses CUDA graphs hold."""
+        return "park_optimizer" if self.plan.keeps_graphs and self.plan.mode == "cold" else self.plan.mode
+
     def _weights_while_parking(self, optimizer: Any) -> Iterator[Bucket]:
         buckets = weight_stream(self._model, self.plan.bucket_bytes)
         # The first bucket maps the shared memory, which the driver would hold up until the copies had ended.
         yield next(buckets)
-        self._parking.copy_out(self.plan.mode, self._model, optimizer)
+        self._parking.copy_out(self._parks, self._model, optimizer)
         yield from buckets
 
     def _start_asleep(self, optimizer: Any, watch: Stopwatch) -> Vllm:
-        self._parking.copy_out(self.plan.mode, self._model, optimizer)
+        self._parking.copy_out(self._parks, self._model, optimizer)
         self._parking.vacate()
         engine = self._start()
         engine.sleep()

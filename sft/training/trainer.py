@@ -1,7 +1,7 @@
 """TRL's trainer, evaluating by generation and leaving its checkpoints to the run folder."""
 
 import copy
-import logging
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from peft import PeftModel
 from transformers import Trainer
-from trl import SFTTrainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from sft.data.examples import Exam
 from sft.data.rendering import Renderer
+from sft.engine.interface import Bucket
 from sft.engine.server import Place
 from sft.errors import InputError
 from sft.run import atomic
@@ -22,14 +23,15 @@ from sft.run.folder import RunFolder
 from sft.run.selection import Selection
 from sft.scoring.scorer import Scorer
 from sft.settings import EngineSettings
+from sft.training.checkpoints import CheckpointWriter
 from sft.training.evaluator import Evaluator
-from sft.training.export import write_model
-from sft.training.memory import Footprint, measure_gpu, plan_swap
+from sft.training.export import link_weights, write_description, write_model, write_weights
+from sft.training.fast.trainer import FastTrainer
+from sft.training.host_memory import spare_ram
+from sft.training.memory import Footprint, Plan, measure_gpu, plan_swap
 from sft.training.model import load_checkpoint
 from sft.training.swap import Swap
-from sft.training.weights import refuse_unmergeable
-
-logger = logging.getLogger(__name__)
+from sft.training.weights import refuse_unmergeable, weight_stream
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,15 @@ class Examiner:
     engine: EngineSettings
 
 
-class EvaluatingTrainer(SFTTrainer):
+class EvaluatingTrainer(FastTrainer):
     """Set `examiner` and claim the run folder before training."""
 
     examiner: Examiner
+    swap_plan: Plan | None = None
+    """Made when the engine is first needed, unless given."""
+    may_save_in_background = False
+    args: Any
+    control: Any
 
     def __init__(self, model: Any, args: Any, *more: Any, **options: Any) -> None:
         super().__init__(model, args, *more, **options)
@@ -66,13 +73,16 @@ class EvaluatingTrainer(SFTTrainer):
         if resume_from_checkpoint:
             unscored = [self.run.checkpoint(e.step) for e in self.run.evaluations() if e.status != "scored"]
             self.args.eval_on_start = resume_from_checkpoint.resolve() in map(Path.resolve, unscored)
+        self._saved = set(self.run.checkpoints())
+        self._writer = CheckpointWriter(self.may_save_in_background and self._snapshot_fits())
         try:
-            self._evaluator = self._make_evaluator(self.examiner.exam)
-            with closing(self._evaluator):
-                output = super().train(resume_from_checkpoint and str(resume_from_checkpoint), **options)
+            with closing(self._writer):
+                self._evaluator = self._make_evaluator(self.examiner.exam)
+                with closing(self._evaluator):
+                    output = super().train(resume_from_checkpoint and str(resume_from_checkpoint), **options)
+                self._write_best()
         finally:
             self.args, self._evaluator, self.is_in_train = given, None, False
-        self._write_best()
         return output
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
@@ -83,7 +93,7 @@ class EvaluatingTrainer(SFTTrainer):
         if step:
             self._save_checkpoint(self.model, None)
         evaluation = self._evaluator.evaluate(step, self.optimizer, self.run.save)
-        self.run.settle(self.examiner.selection, self._keep)
+        self._writer.then(self._settle)
         return self._publish(evaluation, metric_key_prefix)
 
     def _publish(self, evaluation: Evaluation, prefix: str) -> dict[str, float]:
@@ -98,12 +108,23 @@ class EvaluatingTrainer(SFTTrainer):
         examiner, swap = self.examiner, None
         if examiner.place:
             dtype = torch.bfloat16 if self.args.bf16 and self.model.device.type == "cuda" else self.model.dtype
-            footprint = Footprint.of(self.model, self.args.optim, dtype.itemsize)
-            tokens = self.args.per_device_train_batch_size * self._longest_row()
-            peak = footprint.training(tokens, self.args.gradient_checkpointing)
-            plan = plan_swap(examiner.engine.swap, footprint, exam, measure_gpu(self.model.device), peak)
+            plan = self.swap_plan or self._plan_swap(exam, dtype)
             swap = Swap(self.model, examiner.renderer, plan, dtype, examiner.place, self.run, examiner.engine)
         return Evaluator(self.model, exam, examiner.renderer, examiner.scorer, swap)
+
+    def _plan_swap(self, exam: Exam, dtype: torch.dtype) -> Plan:
+        footprint = Footprint.of(self.model, self.args.optim, dtype.itemsize)
+        tokens = self.args.per_device_train_batch_size * self._longest_row()
+        peak = footprint.training(tokens, self.args.gradient_checkpointing)
+        return plan_swap(self.examiner.engine.swap, footprint, exam, measure_gpu(self.model.device), peak)
+
+    def _snapshot_fits(self) -> bool:
+        """Beside the memory that parking may take. An adapter is saved too quickly to need one."""
+        footprint = Footprint.of(self.model, self.args.optim, self.model.dtype.itemsize)
+        return not isinstance(self.model, PeftModel) and 3 * (footprint.weights + footprint.optimizer) < spare_ram()
+
+    def _settle(self) -> None:
+        self.run.settle(self.examiner.selection, self._keep)
 
     def _longest_row(self) -> int:
         rows = self.train_dataset
@@ -113,24 +134,28 @@ class EvaluatingTrainer(SFTTrainer):
         return max(max(batch["input_ids"].combine_chunks().value_lengths().to_pylist()) for batch in batches)
 
     def _write_best(self) -> None:
+        self._writer.wait()
         evaluations = self.run.evaluations()
         best = self.examiner.selection.best_step(evaluations)
         if best is None:
             return
-        moved = best != self.state.global_step and not self.args.load_best_model_at_end
-        if moved:
-            self._save_checkpoint(self.model, None)
-            load_checkpoint(self.model, self.run.checkpoint(best))
+        with atomic.staged(self.run.best) as folder:
+            if isinstance(self.model, PeftModel):
+                self._write_merged(best, folder)
+                return
+            write_description(self.model, self.examiner.renderer, folder)
+            scored = next(e.checksum for e in evaluations if e.step == best)
+            if link_weights(self.run.checkpoint(best), folder) != scored:
+                raise InputError(f"{self.run.checkpoint(best)} has changed since it was scored. Restore it.")
+
+    def _write_merged(self, step: int, folder: Path) -> None:
+        live = {p: p.detach().clone() for p in self.model.parameters() if p.requires_grad}
         try:
-            with atomic.staged(self.run.best) as folder:
-                written = write_model(self.model, self.examiner.renderer, folder)
-                scored = next(e.checksum for e in evaluations if e.step == best)
-                # Merging an adapter rounds differently on another device, which a resumed run may have.
-                if written != scored and not isinstance(self.model, PeftModel):
-                    raise InputError(f"{self.run.checkpoint(best)} has changed since it was scored. Restore it.")
+            load_checkpoint(self.model, self.run.checkpoint(step))
+            write_model(self.model, self.examiner.renderer, folder)
         finally:
-            if moved:
-                load_checkpoint(self.model, self.run.checkpoint(self.state.global_step))
+            for parameter, value in live.items():
+                parameter.data.copy_(value)
 
     # What follows replaces private methods of Trainer.
 
@@ -148,19 +173,36 @@ class EvaluatingTrainer(SFTTrainer):
         return best == self.state.global_step
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        checkpoint = self.run.checkpoint(self.state.global_step)
-        if checkpoint.exists():
-            return
-        token, self.args.hub_token = self.args.hub_token, None  # Trainer pickles its arguments.
-        try:
-            with atomic.staged(checkpoint) as partial:
-                self._staging = partial.with_name(f"{partial.name}-parent")
-                Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
-                (self._staging / checkpoint.name).rename(partial)
-                self._staging.rmdir()
-        finally:
-            self.args.hub_token, self._staging = token, None
-        self.run.settle(self.examiner.selection, self._keep)
+        step = self.state.global_step
+        if step not in self._saved:
+            self._saved.add(step)
+            token, self.args.hub_token = self.args.hub_token, None  # Trainer pickles its arguments.
+            try:
+                with self._writer.writing(self.run.checkpoint(step)) as partial:
+                    self._staging = partial.with_name(f"{partial.name}-parent")
+                    Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
+                    (self._staging / self.run.checkpoint(step).name).rename(partial)
+                    self._staging.rmdir()
+            finally:
+                self.args.hub_token, self._staging = token, None
+            self._writer.then(self._settle)
+        if self.control.should_save:  # Callbacks are about to be told that it is there.
+            self._writer.wait()
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if not self._staging or not output_dir or isinstance(self.model, PeftModel):
+            return super()._save(output_dir, state_dict)
+        write_description(self.model, self.examiner.renderer, Path(output_dir))
+        torch.save(self.args, Path(output_dir, TRAINING_ARGS_NAME))
+        weights: Iterable[Bucket] = weight_stream(self.model)
+        if self._writer.background:
+            weights = [self._writer.snapshot(bucket) for bucket in weights]
+        self._writer.later(lambda folder: write_weights(weights, folder))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        state = self._writer.snapshot(self.optimizer.state_dict())
+        self._writer.later(lambda folder: torch.save(state, folder / OPTIMIZER_NAME))
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or self.run.path)
@@ -169,6 +211,7 @@ class EvaluatingTrainer(SFTTrainer):
         load_checkpoint(self.model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
+        self._writer.wait()
         if (best := self.examiner.selection.best_step(self.run.evaluations())) is not None:
             load_checkpoint(self.model, self.run.checkpoint(best))
 

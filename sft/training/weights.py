@@ -45,8 +45,11 @@ def plain_model(model: Any) -> Any:
 
 
 def refuse_unmergeable(model: Any) -> None:
-    if getattr(plain_model(model), "is_quantized", False):
-        raise InputError("A quantized model cannot be handed to the engine. Load it without quantization.")
+    plain = plain_model(model)
+    if getattr(plain, "is_quantized", False):
+        adapters = [module for module in plain.modules() if isinstance(module, BaseTunerLayer)]
+        if not getattr(plain, "is_loaded_in_4bit", False) or not all(map(_is_plain_lora, adapters)):
+            raise InputError("Of quantized models, only 4-bit bitsandbytes under plain LoRA can reach the engine.")
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise InputError("A learned prompt cannot be merged into the weights. Use an adapter such as LoRA.")
 
@@ -79,8 +82,13 @@ def _saved_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         _SAVED_AS_LIVE.add(plain)
 
 
+def _is_plain_lora(module: Any) -> bool:
+    linear = isinstance(module, lora.LoraLayer) and type(module).__name__ in ("Linear", "Linear4bit")
+    return linear and not module.lora_variant and not any(module.lora_bias.values())
+
+
 def _merged(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if type(module) is lora.Linear and not module.lora_variant and not any(module.lora_bias.values()):
+    if _is_plain_lora(module):
         # The common case, without the copy of the module that the general one below needs.
         for name, tensor in _merged(module.get_base_layer(), prefix):
             for adapter in module.active_adapters if name == f"{prefix}weight" else ():
@@ -95,6 +103,12 @@ def _merged(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
             spare.merge()
             bare = spare.get_base_layer()
         yield from _merged(bare, prefix)
+    elif state := getattr(module._parameters.get("weight"), "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        yield f"{prefix}weight", dequantize_4bit(module.weight.data, state)
+        if module.bias is not None:
+            yield f"{prefix}bias", module.bias.detach()
     else:
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is not None and name not in module._non_persistent_buffers_set:

@@ -10,7 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sft import cli
+from sft.engine.handover import checksum_of
 from sft.errors import InputError
+from sft.training.weights import weight_stream
 from tests.support import tiny
 from tests.support.mock_control import eventually
 
@@ -31,6 +33,14 @@ def test_the_score_rises_and_best_answers_the_same_under_plain_transformers(job,
     saved = tiny.evaluation(result["output_dir"], result["best_step"])
     assert saved["predictions"] == saved["reference"] == list(tiny.COLOURS.values())
     assert saved["rows"][0] == {"id": "1", "set": "eval", "samples": ["blue"], "finish_reasons": ["stop"], "scores": {}}
+
+
+def test_qlora_scores_and_exports_one_unquantized_merge(job, mock_vllm):
+    result = job(qlora=16, max_steps=120, eval_steps=60, batch_size=8, engine="process", swap="park_all")
+    assert result["metrics"][result["best_step"]] == {"final": 1}
+    model = AutoModelForCausalLM.from_pretrained(result["best_model"])
+    assert not hasattr(model.config, "quantization_config")
+    assert checksum_of(weight_stream(model)) == tiny.evaluation(result["output_dir"], result["best_step"])["checksum"]
 
 
 def test_a_scorer_without_the_selected_key_is_refused_before_the_model_is_read(job, tmp_path):

@@ -6,6 +6,7 @@ from benchmarks.setting import QWEN3_4B
 from sft.data.examples import Exam
 from sft.errors import InputError
 from sft.training.memory import GIB, Footprint, Gpu, plan_swap
+from sft.training.step_plan import plan_step
 
 EXAM = Exam(["id"] * 1319, [[0] * 100] * 1319, ["a"] * 1319, [110] * 1319, 800, 4096)
 
@@ -40,3 +41,23 @@ def test_the_flag_overrides_the_choice_and_what_cannot_fit_is_refused(footprint)
     assert plan(footprint, 79, "park_all").mode == "park_all"
     with pytest.raises(InputError, match="Use --swap park_all"):
         plan(footprint, 30, "park_nothing")
+
+
+@pytest.mark.parametrize(
+    ("gib", "wanted", "graphs"), [(79, "auto", True), (79, "park_all", False), (40, "auto", False)]
+)
+def test_graphs_are_kept_only_where_the_weights_stay_and_there_is_room(footprint, gib, wanted, graphs):
+    chosen = plan_swap(wanted, footprint, EXAM, Gpu(80 * GIB, gib * GIB), 20 * GIB, graphs=18 * GIB)
+    assert chosen.keeps_graphs == graphs
+
+
+def test_a_step_gives_up_speed_only_as_memory_demands(footprint):
+    def step(gib, lengths=(120, 190, 260, 500), obstacle=None):
+        plan = plan_step(footprint, lengths, 4, Gpu(80 * GIB, gib * GIB), obstacle)
+        assert plan.peak < gib * GIB
+        return plan.flat_budget, plan.rows, plan.checkpointing
+
+    assert [step(79), step(36), step(31)] == [(1792, 4, False), (512, 4, False), (None, 4, True)]
+    assert step(79, [128 << 10], "it is long") == (None, 1, True)
+    with pytest.raises(InputError, match="--lora or --qlora"):
+        step(24)
