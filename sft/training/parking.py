@@ -1,5 +1,6 @@
 """Moving tensors off the GPU and back, without anything that refers to them noticing."""
 
+import logging
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +10,8 @@ import torch
 
 from sft.settings.engine import SwapMode
 from sft.training.host_memory import spare_ram
+
+logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 512
 _SLAB = 512 << 20
@@ -132,6 +135,8 @@ class _Lot:
         if sum(spans) > self._host.numel():
             # Locked pages cannot be swapped out, so where RAM is short a slower swap is the lesser evil.
             pin = self._stream is not None and sum(spans) < 0.8 * spare_ram()
+            if self._stream and not pin:
+                logger.warning("RAM is short, so parking uses ordinary memory and swaps take longer.")
             self._host = _pinned(sum(spans)) if pin else torch.empty(sum(spans), dtype=torch.uint8)
         offset = 0
         for size, span in zip(sizes, spans, strict=True):
