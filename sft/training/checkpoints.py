@@ -27,9 +27,9 @@ class CheckpointWriter:
         self.wait()  # The last checkpoint may still be reading the snapshot.
         with ExitStack() as stack:
             folder = stack.enter_context(atomic.staged(checkpoint))
-            self._heavy = heavy = []
+            self._heavy = []
             yield folder
-            unfinished = stack.pop_all()
+            heavy, unfinished = self._heavy, stack.pop_all()
 
         def finish() -> None:
             with unfinished:
