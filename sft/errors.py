@@ -12,6 +12,14 @@ class EngineError(RuntimeError):
     """The engine failed, or gave answers that cannot be trusted."""
 
 
+class TrainingError(RuntimeError):
+    """Training went wrong, and going on would be of no use."""
+
+
+class Terminated(BaseException):
+    """SIGTERM. Like KeyboardInterrupt, it passes through code that catches errors, or a scorer's `sys.exit`."""
+
+
 class ScorerError(RuntimeError):
     """The score function raised, or returned something that is not a score."""
 

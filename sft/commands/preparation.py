@@ -17,6 +17,8 @@ from sft.training.model import model_without_weights, training_dtype
 from sft.training.recipe import training_arguments
 from sft.training.step_plan import StepPlan, plan_step
 
+_PACK = 2048
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -47,7 +49,7 @@ def prepare(
     lengths = [len(tokens) for tokens in columns["input_ids"]]
 
     dtype = training_dtype()
-    arguments = training_arguments(settings, dtype, settings.max_length or max(lengths))
+    arguments = training_arguments(settings, dtype, settings.max_length or max(*lengths, min(_PACK, context)))
     outline = model_without_weights(model, settings, dtype)
     footprint = Footprint.of(outline, arguments.optim, dtype.itemsize, quantized=bool(settings.qlora))
     gpu = measure_gpu(arguments.device)

@@ -9,7 +9,7 @@ from sft.data.splits import load_rows
 from sft.run.folder import RunFolder
 from sft.run.log import logged_to, progress_on_stderr
 from sft.run.outcome import Outcome
-from sft.run.resuming import refuse_changes
+from sft.run.resuming import nothing_left, refuse_changes
 from sft.run.selection import Selection
 from sft.scoring.loading import load_score_function
 from sft.scoring.scorer import ScoreFunction, Scorer
@@ -35,12 +35,9 @@ def train(settings: Settings, score_function: ScoreFunction | None = None) -> Ou
         scorer = Scorer(score_function or load_score_function(settings.score), settings.metric)
         training, evaluation = load_rows(settings)
         scorer.rehearse([row.answer for row in evaluation])
-        revisions = {"data": fingerprint([*training, *evaluation])}
+        revisions = {"data": fingerprint(training, evaluation)}
         refuse_changes(folder, settings.model_dump(mode="json"), revisions)
-        if folder.record().get("status") == "finished" and folder.checkpoints():
-            logger.info("%s is a finished run, so there is nothing to do.", folder.path)
-        else:
-            _train(settings, folder, training, evaluation, scorer, selection, revisions)
+        _train(settings, folder, training, evaluation, scorer, selection, revisions)
     return Outcome(folder, selection)
 
 
@@ -62,10 +59,14 @@ def _train(
     from sft.training.model import load_model, lora_config
     from sft.training.trainer import EvaluatingTrainer, Examiner
 
-    place = choose_place(settings)
     recorded = folder.record().get("revisions", {}).get("model") if folder.checkpoints() else None
     description = describe(settings, recorded)
     revisions = revisions | {"model": description.revision}
+    refuse_changes(folder, settings.model_dump(mode="json"), revisions)
+    if nothing_left(folder):
+        logger.info("%s is a finished run, so there is nothing to do.", folder.path)
+        return
+    place = choose_place(settings)
     plan = prepare(settings, description, training, evaluation, uses_vllm=place is not None)
 
     with folder.claimed():

@@ -59,10 +59,11 @@ def make_exam(rows: Sequence[Row], renderer: Renderer, context: int, max_new_tok
     return Exam([row.id for row in rows], prompts, [row.answer for row in rows], lengths, limit, context)
 
 
-def fingerprint(rows: Sequence[Row]) -> str:
+def fingerprint(*sets: Sequence[Row]) -> str:
     digest = hashlib.sha256()
-    for row in rows:
-        digest.update(json.dumps([row.id, row.prompt, row.answer]).encode())
+    for number, rows in enumerate(sets):
+        for row in rows:
+            digest.update(json.dumps([number, row.id, row.prompt, row.answer]).encode())
     return digest.hexdigest()
 
 

@@ -56,6 +56,12 @@ class Renderer:
     def render(self, rows: Sequence[Row]) -> list[Tokens]:
         heads = [self._head(row.prompt, row.where) for row in rows]
         texts = [head.removesuffix(self._gap) for head in heads]
+        for row, text in zip(rows, texts, strict=True) if self._chat else ():
+            if not self._apply([*row.prompt, _ANSWER | {"content": row.answer}], row.where).startswith(text):
+                raise InputError(
+                    f"{row.where}: the chat template takes this answer apart, as it does one that holds reasoning. "
+                    "Keep only the final answer, or write the reasoning without the model's own tags."
+                )
         whole = [head + row.answer for head, row in zip(heads, rows, strict=True)]
         opening, rendered = self._opening(), []
         for text, full, prompt, joint in zip(texts, whole, self._encode(texts), self._encode(whole), strict=True):

@@ -60,13 +60,22 @@ def _required(record: Record, wanted: str, flag: str) -> str:
 
 
 def _text(value: Any, record: Record) -> str:
-    if isinstance(value, Number):
-        return value.text
     try:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else _json(value)
         text.encode()
     except UnicodeEncodeError:
         raise InputError(f"{record.where} holds half of a character (a lone surrogate). Remove it.") from None
+    except RecursionError:
+        raise InputError(f"{record.where} is nested too deeply. Flatten it.") from None
     except TypeError:
         raise InputError(f"{record.where} holds a {type(value).__name__}. Choose a column of text.") from None
     return text
+
+
+def _json(value: Any) -> str:
+    """As `json.dumps` writes it, but with each number as the file had it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json(key)}: {_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    return value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)

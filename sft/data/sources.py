@@ -20,7 +20,7 @@ def read_splits(source: str) -> dict[str, list[Record]]:
         found = json_files.read_json(path)
     elif path.is_dir():
         raise InputError(f"{source} is a folder. Name a JSON or JSON Lines file in it.")
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix.lower() not in json_files.SUFFIXES:
+    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and path.suffix.lower() not in json_files.SUFFIXES:
         found = _read_hub(source)
     else:
         raise InputError(f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name).")
@@ -38,11 +38,11 @@ def _read_hub(name: str) -> dict[str, list[Record]]:
     import datasets
 
     try:
-        splits = datasets.load_dataset(name)
+        splits = datasets.load_dataset(*name.split(":"))
     except Exception as error:
         raise InputError(
             f"{name} is not a file, and the Hub did not give it ({one_line(error)}). "
-            "Check the name, and HF_TOKEN if it is private."
+            "Check the name, add :SUBSET if it has several, and set HF_TOKEN if it is private."
         ) from error
     return {
         split: [Record(f"{name}, {split}, row {n}", str(n), row) for n, row in enumerate(rows, 1)]

@@ -17,7 +17,11 @@ def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
         prompt, completion = example.get("prompt"), example.get("completion")
         plain = isinstance(prompt, str) and isinstance(completion, str)
         if plain:
-            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            # TRL tokenizes the two together, so a space between them joins the completion's first token.
+            turns = [
+                {"role": "user", "content": str(prompt).removesuffix(" ")},
+                {"role": "assistant", "content": completion},
+            ]
         elif isinstance(prompt, list) and isinstance(completion, list):
             turns = prompt + completion
         else:

@@ -39,3 +39,12 @@ def refuse_changes(run: RunFolder, settings: Mapping[str, Any], revisions: Mappi
             f"{run.path} holds a different run: {'; '.join(changes)}. "
             "Undo that to resume it, or choose another --output_dir."
         )
+
+
+def nothing_left(run: RunFolder) -> bool:
+    """Whether the run is finished, with no last score to try again and no `best/` to write again."""
+    if run.record().get("status") != "finished":
+        return False
+    newest = max(run.checkpoints(), default=None)
+    unscored = any(e.step == newest and e.status != "scored" for e in run.evaluations())
+    return run.best.exists() and not unscored

@@ -22,6 +22,22 @@ class Scorer:
     metric: str
 
     def score(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+        return self._selectable(self._call(predictions, references))
+
+    def rehearse(self, references: Sequence[str], otherwise: str | None = None) -> "Scorer":
+        """Score the references against themselves, to find a broken function before any training.
+
+        Returns this scorer, or one for the metric `otherwise` if that is given and ours is not in the result.
+        """
+        try:
+            result = self._call(references, references)
+            scorer = Scorer(self.function, otherwise) if otherwise and self.metric not in result else self
+            scorer._selectable(result)
+        except ScorerError as error:
+            raise InputError(f"The score function failed a trial on the references: {error}.") from error
+        return scorer
+
+    def _call(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
         try:
             # Copies, so that a function which sorts or pops its arguments cannot change what is saved.
             result = self.function(list(predictions), list(references))
@@ -30,20 +46,16 @@ class Scorer:
             raise ScorerError(f"it raised {one_line(error)} ({frame.filename}:{frame.lineno})") from error
         if not isinstance(result, Mapping):
             raise ScorerError(f"it returned a {type(result).__name__}, not a dict like {{'final': 0.8}}")
+        return {str(key): _number(key, value) for key, value in result.items()}
+
+    def _selectable(self, result: dict[str, float]) -> dict[str, float]:
         if self.metric not in result:
             keys = ", ".join(map(repr, result)) or "none"
             raise ScorerError(
                 f"its result has no {self.metric!r}, which picks the best checkpoint. Its keys are: {keys}. "
                 "Return that key, or select another with --metric"
             )
-        return {str(key): _number(key, value) for key, value in result.items()}
-
-    def rehearse(self, references: Sequence[str]) -> None:
-        """Score the references against themselves, to find a broken function before any training."""
-        try:
-            self.score(references, references)
-        except ScorerError as error:
-            raise InputError(f"The score function failed a trial on the references: {error}.") from error
+        return result
 
 
 def _number(key: object, value: Any) -> float:

@@ -24,4 +24,4 @@ class Settings(ModelSettings, DataSettings, RecipeSettings, EvaluationSettings, 
     @property
     def run_path(self) -> Path:
         default = f"{Path(self.dataset).absolute().stem}_{Path(self.model).absolute().name}"
-        return Path(self.output_dir or default).absolute()
+        return Path(self.output_dir or default.replace(":", "-")).absolute()

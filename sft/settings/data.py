@@ -7,7 +7,7 @@ class DataSettings(Group):
     """Data"""
 
     dataset: Location
-    """A JSON or JSON Lines file, or a Hub id."""
+    """A JSON or JSON Lines file, or a Hub id (owner/name, or owner/name:subset)."""
 
     eval_dataset: Location | None = None
     """Rows to evaluate on. Default: the dataset's test split, else its validation split, else 10% of it."""

@@ -16,4 +16,4 @@ class EvaluationSettings(Group):
     """The best checkpoint has the lowest metric."""
 
     max_new_tokens: PositiveInt | None = None
-    """The most tokens in an answer. Default: twice the longest reference, between 32 and 8,000."""
+    """The most tokens in an answer. Default: twice the longest reference, more for reasoning, at most 8,000."""

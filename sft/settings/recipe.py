@@ -27,6 +27,8 @@ _OURS = {
     "resume_from_checkpoint": "the same command again resumes",
     "load_best_model_at_end": "the best model is written to best/",
     "save_only_model": "checkpoints must stay resumable",
+    "enable_jit_checkpoint": "a run that it stops would pass for finished",
+    "push_to_hub": "upload best/ when the run has ended",
     "model_init_kwargs": "sft loads the model",
     "hub_token": "put tokens in HF_TOKEN, which is never written down",
     **dict.fromkeys(["eval_strategy", "eval_steps", "eval_on_start", "eval_delay"], "use --eval_steps"),

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from sft.errors import InputError, one_line
+from sft.run.folder import RunFolder
 from sft.settings import ModelSettings
 
 _UNLIMITED = 2**31
@@ -24,7 +25,7 @@ class ModelDescription:
     tokenizer: Any
     stop_ids: list[int]
     revision: str
-    """The Hub commit, or a hash of a folder's weight files by name, size and first megabyte."""
+    """The Hub commit, or a hash of a folder's weights, configs and template by name, size and first megabyte."""
 
 
 def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescription:
@@ -35,11 +36,15 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
     try:
         adapter_file = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
         base = json.loads(Path(adapter_file).read_bytes())["base_model_name_or_path"] if adapter_file else name
+        if adapter_file:
+            _refuse_another_base(Path(name), base, settings)
         pinned = revision if not adapter_file and not Path(base).is_dir() else None
         options = {"trust_remote_code": settings.trust_remote_code, "revision": pinned}
         config = AutoConfig.from_pretrained(base, **options)
         own_tokenizer = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, **options)
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"Cannot load --model {name} ({one_line(error):.300}). Check the name, HF_TOKEN if it is gated, "
@@ -64,6 +69,16 @@ def context_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
 
 
+def _refuse_another_base(adapter: Path, base: str, settings: ModelSettings) -> None:
+    """An adapter's checkpoint says nothing of what was done to its base model before training."""
+    trained = RunFolder(adapter.absolute().parent).record().get("settings", {})
+    for flag in ("yarn_factor", "yarn_original_length"):
+        if trained.get(flag) not in (None, getattr(settings, flag)):
+            raise InputError(f"{adapter} was trained with --{flag} {trained[flag]}. Add that, or use its run's best/.")
+    if Path(base, "adapter_config.json").exists():
+        raise InputError(f"{adapter} was trained on top of another adapter. Use its run's best/, which holds both.")
+
+
 def _stretch(config: Any, factor: float, original: int | None) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("default", "yarn"):
@@ -79,7 +94,14 @@ def _stretch(config: Any, factor: float, original: int | None) -> None:
 
 def _folder_hash(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]):
+    for path in sorted(
+        [
+            *folder.glob("*.safetensors"),
+            *folder.glob("*model*.bin"),
+            *folder.glob("*config.json"),
+            *folder.glob("*.jinja"),
+        ]
+    ):
         with path.open("rb") as file:
             digest.update(f"{path.name} {path.stat().st_size}".encode() + file.read(1 << 20))
     return digest.hexdigest()

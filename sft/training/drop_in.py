@@ -6,15 +6,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from trl import SFTTrainer
 
-from sft.data.examples import Exam, make_exam
+from sft.data.examples import Exam, fingerprint, make_exam
 from sft.data.rendering import Renderer
 from sft.data.trl_rows import from_trl
 from sft.engine.places import choose_place
 from sft.errors import EngineError, InputError, ScorerError
 from sft.run.log import logged_to
 from sft.run.outcome import Outcome
+from sft.run.resuming import refuse_changes
 from sft.run.selection import Selection
 from sft.scoring.loading import load_score_function
 from sft.scoring.scorer import ScoreFunction, Scorer, name_of
@@ -49,35 +51,38 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         if given.get("compute_metrics"):
             raise InputError("compute_metrics is never called here. Return those metrics from score_func.")
         rows, chat = from_trl(given["eval_dataset"])
-        metric = (getattr(args, "metric_for_best_model", None) or "loss").removeprefix("eval_")
-        # `loss` is what TrainingArguments fills in by itself, together with "lower is better".
-        lower = getattr(args, "greater_is_better", None) is False
-        selection = Selection() if metric == "loss" else Selection(metric, lower)
-        scorer = Scorer(score_func if callable(score_func) else load_score_function(score_func), selection.metric)
-        scorer.rehearse([row.answer for row in rows])
+        metric = (getattr(args, "metric_for_best_model", None) or "final").removeprefix("eval_")
+        scorer = Scorer(score_func if callable(score_func) else load_score_function(score_func), metric)
+        # `loss`, lower being better, is what TrainingArguments fills in by itself.
+        scorer = scorer.rehearse([row.answer for row in rows], otherwise="final" if metric == "loss" else None)
+        selection = Selection(
+            scorer.metric, scorer.metric == metric and getattr(args, "greater_is_better", None) is False
+        )
         place = choose_place(engine, on_gpu=False if getattr(args, "use_cpu", False) else None)
 
         super().__init__(model, args, *more, **options)
         self.args.metric_for_best_model = selection.metric
         self.args.greater_is_better = not selection.lower_is_better
+        if self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            mode = "min" if selection.lower_is_better else "max"
+            self.args.lr_scheduler_kwargs = (self.args.lr_scheduler_kwargs or {}) | {"mode": mode}
         renderer = Renderer(self._tokenizer, stop_ids_of(self.model.generation_config), chat)
         exam = make_exam(rows, renderer, context_of(self.model.config), self._max_new_tokens)
         self.examiner = Examiner(exam, renderer, scorer, selection, place, engine)
+        self._data = fingerprint(rows)
+        self._compare_with_trls_rendering(exam)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         if self.args.eval_strategy == "no":
             logger.warning("eval_strategy is 'no', so nothing is scored during training and there is no best/.")
         with self.run.claimed(), logged_to(self.run.logs / "train.log"):
+            score = name_of(self.examiner.scorer.function)
+            settings = {"score": score, **vars(self.examiner.selection), **self.examiner.engine.model_dump()}
+            if resume_from_checkpoint:
+                refuse_changes(self.run, settings, {"data": self._data})
             checkpoint = self._starting_point(resume_from_checkpoint)
             with self.run.running():
-                score = name_of(self.examiner.scorer.function)
-                self.run.update(
-                    settings={
-                        "score": score,
-                        **vars(self.examiner.selection),
-                        **self.examiner.engine.model_dump(),
-                    }
-                )
+                self.run.update(settings=settings, revisions={"data": self._data})
                 output = super().train(checkpoint, **options)
             for warning in Outcome(self.run, self.examiner.selection).warnings():
                 logger.warning("%s", warning)
@@ -96,6 +101,19 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
             raise (EngineError if evaluation.status == "failed" else ScorerError)(evaluation.error)
         return self._publish(evaluation, metric_key_prefix)
 
+    def _compare_with_trls_rendering(self, exam: Exam) -> None:
+        rows, args = self.eval_dataset, self.args
+        comparable = isinstance(rows, Dataset) and len(rows) == len(exam.prompts) and "input_ids" in rows.column_names
+        if comparable and not (args.packing or args.eval_packing or args.shuffle_dataset):
+            pairs = zip(exam.prompts, rows["input_ids"], strict=True)
+            if odd := [n for n, (ours, its) in enumerate(pairs, 1) if ours[: len(its)] != its[: len(ours)]]:
+                logger.warning(
+                    "In %d evaluation rows, first row %d, TRL joins the prompt's end and the answer into one token. "
+                    "Training never sees such a prompt whole, which can lower the score.",
+                    len(odd),
+                    odd[0],
+                )
+
     def _exam(self, dataset: Any) -> Exam:
         rows, _ = from_trl(dataset)
         return make_exam(rows, self.examiner.renderer, context_of(self.model.config), self._max_new_tokens)
@@ -113,5 +131,10 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
             raise InputError(f"{self.run.path} has no checkpoint to resume from. Call train() without one.")
         checkpoint = self.run.checkpoint(steps[-1]) if wanted is True else Path(wanted).absolute()
         own = next((step for step in steps if self.run.checkpoint(step).resolve() == checkpoint.resolve()), None)
+        best = self.examiner.selection.best_step(e for e in self.run.evaluations() if e.step <= (own or 0))
+        if best is not None and best not in steps:
+            raise InputError(
+                f"Up to {checkpoint}, the best step is {best}, whose checkpoint is gone. Resume from the newest."
+            )
         self.run.set_aside(0 if own is None else own + 1)
         return checkpoint

@@ -4,11 +4,14 @@ import copy
 import json
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import cached_file
 
 from sft.data.rendering import Renderer
 from sft.engine.handover import checksum_of, summed, write_bucket
@@ -37,6 +40,9 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     generation.update(eos_token_id=renderer.stop_ids, use_cache=True, _from_model_config=False)
     generation.to_json_file(folder / "generation_config.json")
 
+    if config.get_text_config() is not config:  # vLLM wants a vision model's processor even for text.
+        for path in _processor_files(plain.name_or_path, config._commit_hash):
+            shutil.copyfile(path, folder / path.name)
     renderer.tokenizer.save_pretrained(folder)
     if template := renderer.serving_template():
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
@@ -73,3 +79,12 @@ def write_weights(weights: Iterable[Bucket], folder: Path) -> str:
         index = {"metadata": {"total_size": size}, "weight_map": shards}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
     return checksum.hexdigest()
+
+
+@cache
+def _processor_files(source: str, revision: str | None) -> list[Path]:
+    found = []
+    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+        with suppress(OSError, ValueError):  # A model has some of them, and one made in memory has none.
+            found.append(Path(cached_file(source, name, revision=revision)))
+    return found

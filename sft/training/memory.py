@@ -1,5 +1,6 @@
 """How the trainer and the engine share the GPU."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -50,7 +51,8 @@ class Footprint:
     @classmethod
     def of(cls, model: Any, optim: str, engine_itemsize: int, quantized: bool = False) -> "Footprint":
         """`quantized` is for a model that has yet to be loaded in 4 bits."""
-        config, itemsize = model.config.get_text_config(), model.dtype.itemsize
+        config, itemsize = copy.copy(model.config.get_text_config()), model.dtype.itemsize
+        config.allow_global_per_layer_attribute_access = True  # Where layers differ, the usual one will do.
         hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or hidden // heads
         key_width = (getattr(config, "num_key_value_heads", None) or heads) * head_size

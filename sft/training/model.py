@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.utils import load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from sft.errors import InputError, one_line
@@ -44,9 +45,11 @@ def load_model(
             model = get_peft_model(model, PeftConfig.from_pretrained(description.adapter))
             _load_adapter(model, description.adapter)
             model = model.merge_and_unload().requires_grad_(True)
+            # An adapter trained on this must not pass for one of the bare base model.
+            model.name_or_path = model.config.name_or_path = description.adapter
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         name = description.adapter or description.base
         raise InputError(f"Cannot load the weights of {name} ({one_line(error):.300}). Check --model.") from error
     return model

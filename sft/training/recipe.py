@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
+from transformers import get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 from trl import SFTConfig
 
 from sft.errors import InputError, one_line, suggestion
 from sft.settings import Settings
 
 
-def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) -> SFTConfig:
+def training_arguments(settings: Settings, dtype: torch.dtype, pack_length: int) -> SFTConfig:
     on_gpu = torch.cuda.is_available()
     defaults = {
         "lr_scheduler_type": "cosine",
@@ -29,7 +31,7 @@ def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) 
         "num_train_epochs": settings.epochs,
         "max_steps": settings.max_steps or -1,
         # The rows are already checked against the limit, so TRL needs one only to size its packs.
-        "max_length": max_length if settings.trainer.get("packing") else None,
+        "max_length": pack_length if settings.trainer.get("packing") else None,
         "seed": settings.seed,
         "use_cpu": not on_gpu,
         "eval_strategy": "steps",
@@ -40,11 +42,21 @@ def training_arguments(settings: Settings, dtype: torch.dtype, max_length: int) 
     passed = _typed(settings.trainer)
     try:
         arguments = SFTConfig(**defaults | passed | ours)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"--trainer is refused by TRL ({one_line(error)}). Correct it.") from error
+        _try_schedule(arguments)
+        for tracker in get_reporting_integration_callbacks(arguments.report_to):
+            tracker()  # Each refuses to be made if its package is missing.
+    except (ValueError, TypeError, RuntimeError, ImportError) as error:
+        raise InputError(f"--trainer cannot be used ({one_line(error)}). Correct it.") from error
     if arguments.n_gpu > 1:
         arguments._n_gpu = 1  # Train on the first visible GPU, where Trainer would try DataParallel.
     return arguments
+
+
+def _try_schedule(arguments: SFTConfig) -> None:
+    if arguments.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        raise ValueError("a schedule that follows the score would let evaluations change the training")
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=arguments.learning_rate)
+    get_scheduler(arguments.lr_scheduler_type, optimizer, 1, 1_000_000, arguments.lr_scheduler_kwargs)
 
 
 def _typed(given: dict[str, Any]) -> dict[str, Any]:

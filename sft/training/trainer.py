@@ -1,6 +1,7 @@
 """TRL's trainer, evaluating by generation and leaving its checkpoints to the run folder."""
 
 import copy
+import logging
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from sft.data.examples import Exam
 from sft.data.rendering import Renderer
 from sft.engine.interface import Bucket
 from sft.engine.server import Place
-from sft.errors import InputError
+from sft.errors import InputError, TrainingError
 from sft.run import atomic
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
@@ -32,6 +33,8 @@ from sft.training.memory import Footprint, Plan, measure_gpu, plan_swap
 from sft.training.model import load_checkpoint
 from sft.training.swap import Swap
 from sft.training.weights import refuse_unmergeable, weight_stream
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ class EvaluatingTrainer(FastTrainer):
         if resume_from_checkpoint:
             unscored = [self.run.checkpoint(e.step) for e in self.run.evaluations() if e.status != "scored"]
             self.args.eval_on_start = resume_from_checkpoint.resolve() in map(Path.resolve, unscored)
-        self._saved = set(self.run.checkpoints())
+        self._resumed_steps = self.run.checkpoints()
+        self._saved = set(self._resumed_steps)
         self._writer = CheckpointWriter(self.may_save_in_background and self._snapshot_fits())
         try:
             with closing(self._writer):
@@ -88,6 +92,12 @@ class EvaluatingTrainer(FastTrainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         assert self._evaluator
         step = self.state.global_step
+        trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
+        if not torch.nn.utils.get_total_norm(trained, torch.inf).isfinite():
+            raise TrainingError(
+                f"Training diverged: the weights at step {step} are not finite. Start again with a lower learning "
+                f"rate. The checkpoints in {self.run.path} are from before that."
+            )
         # The note comes first, so that a run resumed from the checkpoint knows that a score is owed.
         self.run.save(Evaluation(step=step, status="pending", error="the run ended during this evaluation"))
         if step:
@@ -140,19 +150,23 @@ class EvaluatingTrainer(FastTrainer):
         if best is None:
             return
         with atomic.staged(self.run.best) as folder:
-            if isinstance(self.model, PeftModel):
-                self._write_merged(best, folder)
+            adapter = isinstance(self.model, PeftModel)
+            written = self._write_merged(best, folder) if adapter else self._write_linked(best, folder)
+            if written == next(e.checksum for e in evaluations if e.step == best):
                 return
-            write_description(self.model, self.examiner.renderer, folder)
-            scored = next(e.checksum for e in evaluations if e.step == best)
-            if link_weights(self.run.checkpoint(best), folder) != scored:
+            if not adapter or best not in self._resumed_steps:
                 raise InputError(f"{self.run.checkpoint(best)} has changed since it was scored. Restore it.")
+            logger.warning("best/ is not bit for bit what was scored. A merge rounds differently on another device.")
 
-    def _write_merged(self, step: int, folder: Path) -> None:
+    def _write_linked(self, step: int, folder: Path) -> str:
+        write_description(self.model, self.examiner.renderer, folder)
+        return link_weights(self.run.checkpoint(step), folder)
+
+    def _write_merged(self, step: int, folder: Path) -> str:
         live = {p: p.detach().clone() for p in self.model.parameters() if p.requires_grad}
         try:
             load_checkpoint(self.model, self.run.checkpoint(step))
-            write_model(self.model, self.examiner.renderer, folder)
+            return write_model(self.model, self.examiner.renderer, folder)
         finally:
             for parameter, value in live.items():
                 parameter.data.copy_(value)
@@ -186,6 +200,9 @@ class EvaluatingTrainer(FastTrainer):
             finally:
                 self.args.hub_token, self._staging = token, None
             self._writer.then(self._settle)
+            if self.args.push_to_hub:
+                self._writer.wait()
+                super()._push_from_checkpoint(str(self.run.checkpoint(step)))
         if self.control.should_save:  # Callbacks are about to be told that it is there.
             self._writer.wait()
 
@@ -203,6 +220,9 @@ class EvaluatingTrainer(FastTrainer):
         torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         state = self._writer.snapshot(self.optimizer.state_dict())
         self._writer.later(lambda folder: torch.save(state, folder / OPTIMIZER_NAME))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Trainer calls this before the weights are written, so `_save_checkpoint` pushes afterwards."""
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or self.run.path)

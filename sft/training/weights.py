@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -49,9 +49,18 @@ def refuse_unmergeable(model: Any) -> None:
     if getattr(plain, "is_quantized", False):
         adapters = [module for module in plain.modules() if isinstance(module, BaseTunerLayer)]
         if not getattr(plain, "is_loaded_in_4bit", False) or not all(map(_is_plain_lora, adapters)):
-            raise InputError("Of quantized models, only 4-bit bitsandbytes under plain LoRA can reach the engine.")
+            raise InputError(
+                "Of quantized models, only 4-bit bitsandbytes under plain LoRA can reach the engine. Train this one unquantized."
+            )
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise InputError("A learned prompt cannot be merged into the weights. Use an adapter such as LoRA.")
+    if isinstance(model, PeftModel):
+        state = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+        saved = {tensor.data_ptr() for tensor in state.values()}
+        if lost := [name for name, p in model.named_parameters() if p.requires_grad and p.data_ptr() not in saved]:
+            raise InputError(f"{lost[0]} is trained but would be in no checkpoint. Add it to modules_to_save.")
+    elif getattr(model, "_hf_peft_config_loaded", False):
+        raise InputError("An adapter from add_adapter() cannot be resumed. Pass peft_config, or use get_peft_model().")
 
 
 def tied_copies(model: Any) -> set[str]:

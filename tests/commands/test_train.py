@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sft import cli
 from sft.engine.handover import checksum_of
-from sft.errors import InputError
+from sft.errors import InputError, Terminated, TrainingError
 from sft.training.weights import weight_stream
 from tests.support import tiny
 from tests.support.mock_control import eventually
@@ -57,6 +58,9 @@ def test_a_scorer_without_the_selected_key_is_refused_before_the_model_is_read(j
         ({"max_length": 9999}, "--yarn_factor"),
         ({"trainer": {"weight_decai": 0.1}}, "Did you mean weight_decay"),
         ({"trainer": {"weight_decay": "much"}}, "valid number"),
+        ({"trainer": {"report_to": "wandbb"}}, "wandbb"),
+        ({"trainer": {"lr_scheduler_type": "cosine_with_min_lr"}}, "min_lr"),
+        ({"trainer": {"lr_scheduler_type": "reduce_lr_on_plateau"}}, "follows the score"),
         ({"engine": "process"}, "vLLM is not installed"),
     ],
 )
@@ -92,9 +96,9 @@ def test_yarn_is_the_same_in_the_trainer_the_engine_and_best(job, mock_vllm):
 
 
 @pytest.mark.parametrize("lora", [None, 4])
-@pytest.mark.parametrize("stopped_at", [2, 4])
+@pytest.mark.parametrize("stopped_at", [1, 2, 4])
 def test_a_resumed_run_ends_as_an_unbroken_one(job, lora, stopped_at):
-    """Six steps make an epoch, so the first stop is at an epoch's end and the second at the run's."""
+    """Six steps make an epoch, so the stops are in an epoch, at its end, and at the run's end."""
     recipe, scores = {"lora": lora, "max_steps": 11, "eval_steps": 3}, [0.0, 0.2, 0.9, 0.4, 0.3]
     unbroken = job(tiny.scripted(*scores), "unbroken", **recipe)
     with pytest.raises(KeyboardInterrupt):
@@ -114,6 +118,53 @@ def test_a_finished_run_is_not_repeated_and_a_changed_one_is_refused(job, tmp_pa
     (tmp_path / "other.json").write_text((tmp_path / "colours.json").read_text().replace("blue", "grey"))
     with pytest.raises(InputError, match="the data changed"):
         job(tiny.scripted(), dataset=tmp_path / "other.json")
+
+
+def test_moving_rows_between_the_splits_or_editing_the_template_is_a_change(job, model_dir, tmp_path):
+    rows = [{"id": n, "prompt": f"q{n}", "res": "a"} for n in range(8)]
+    data, model = tmp_path / "d.json", shutil.copytree(model_dir, tmp_path / "model")
+    data.write_text(json.dumps({"train": rows[:6], "test": rows[6:]}))
+    job(dataset=data, model=model)
+    (model / "chat_template.jinja").write_text(f"Hello. {tiny.TEMPLATE}")
+    with pytest.raises(InputError, match="the model changed"):
+        job(dataset=data, model=model)
+    data.write_text(json.dumps({"train": rows[:4], "test": rows[4:]}))
+    with pytest.raises(InputError, match="the data changed"):
+        job(dataset=data, model=model)
+
+
+def test_the_same_command_scores_an_unscored_last_step_and_writes_a_lost_best(job):
+    assert job(tiny.scripted(0, 1, OSError("judge is down")))["unscored"] == [4]
+    result = job(tiny.scripted(2))
+    assert (result["unscored"], result["best_step"]) == ([], 4)
+    shutil.rmtree(result["best_model"])
+    assert job(tiny.scripted()) == result
+    assert tiny.same_weights(*(tiny.saved_weights(result["output_dir"] / name) for name in ("best", "checkpoint-4")))
+
+
+def test_sigterm_while_scoring_is_not_taken_for_a_fault_of_the_scorer(job):
+    with pytest.raises(Terminated):
+        job(tiny.scripted(0, Terminated()))
+
+
+def test_a_diverged_model_is_neither_scored_nor_kept(job, tmp_path):
+    with pytest.raises(TrainingError, match="diverged"):
+        job(learning_rate=1e38, trainer={"optim": "sgd", "max_grad_norm": 0, "warmup_steps": 0})
+    assert not [*tmp_path.glob("run/checkpoint-*"), *tmp_path.glob("run/best")]
+
+
+def test_packing_fills_its_packs(job, tmp_path):
+    job(trainer={"packing": True}, max_steps=None)
+    assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-1"]
+
+
+def test_an_adapter_checkpoint_is_not_put_on_another_base_than_it_was_trained_on(job, tmp_path):
+    first = job(name="first", lora=2, yarn_factor=2)["output_dir"] / "checkpoint-4"
+    with pytest.raises(InputError, match="trained with --yarn_factor 2"):
+        job(model=first)
+    second = job(name="second", model=first, lora=2, yarn_factor=2)["output_dir"] / "checkpoint-4"
+    with pytest.raises(InputError, match="on top of another adapter"):
+        job(model=second, yarn_factor=2)
 
 
 def test_a_failing_scorer_keeps_the_answers_and_stdout_holds_only_the_result(model_dir, tmp_path, capsys):

@@ -81,3 +81,10 @@ def test_a_long_row_is_named_and_never_cut():
 def test_the_limit_on_new_tokens_is_generous_and_clamped_to_the_context():
     exam = make_exam([row("a", "z" * 29), row("x" * 70, "b")], Renderer(TOKENIZER), 100, None)
     assert exam.limits == [60, 100 - len(exam.prompts[1])]
+
+
+def test_an_answer_that_the_template_would_take_apart_is_refused():
+    template = next(path for path in TEMPLATES if path.stem == "qwen3").read_text()
+    renderer = Renderer(tiny.tokenizer(template, ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]))
+    with pytest.raises(InputError, match="row 1: the chat template takes this answer apart"):
+        renderer.render([row("Capital of Peru?", "<think>\nhmm\n</think>\n\nLima")])

@@ -57,13 +57,13 @@ def test_a_hub_dataset_gives_its_test_split_else_validation_else_a_tenth(monkeyp
 
 def test_answers_that_are_not_text_keep_their_spelling(load):
     rows = '[{"id":1,"prompt":"a","res":"007"},{"id":"b2","prompt":"b","res":7},{"prompt":"c","res":1.50},'
-    rows += '{"prompt":"d","res":{"é":[true]}},{"prompt":"e","res":0}]'
+    rows += '{"prompt":"d","res":{"é":[true,1.50,1e3]}},{"prompt":"e","res":0}]'
     _, held_out = load(f'{{"train":{rows},"test":{rows}}}')
     assert [(key, answer) for key, _, answer in held_out] == [
         ("1", "007"),
         ("b2", "7"),
         ("3", "1.50"),
-        ("4", '{"é": [true]}'),
+        ("4", '{"é": [true, 1.50, 1e3]}'),
         ("5", "0"),
     ]
 

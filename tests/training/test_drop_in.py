@@ -83,3 +83,19 @@ def test_an_earlier_run_is_resumed_or_left_alone(tmp_path):
     again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert again.state.best_global_step == 4
     assert len(list(tmp_path.glob("set-aside-*/eval_*.json"))) == 2
+
+
+def test_lower_is_better_needs_no_metric_to_be_named(tmp_path):
+    score = tiny.scripted(0.5, 0.1, 0.9, 0.4)
+    trainer = build(sft.SFTTrainerWithVLLMEval, tmp_path, arguments={"greater_is_better": False}, score_func=score)
+    trainer.train()
+    assert trainer.state.best_global_step == 2
+    with pytest.raises(InputError, match="score was"):
+        build(sft.SFTTrainerWithVLLMEval, tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_a_prompt_that_trl_never_trains_on_whole_is_reported(tmp_path, caplog):
+    build(sft.SFTTrainerWithVLLMEval, tmp_path, [{"prompt": "sky: ", "completion": "blue"}])
+    assert "TRL joins" not in caplog.text
+    build(sft.SFTTrainerWithVLLMEval, tmp_path, [{"prompt": "sky: bl", "completion": "ue"}])
+    assert "TRL joins" in caplog.text

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, Gemma4TextConfig, Qwen3Config
 
 from benchmarks.setting import QWEN3_4B
 from sft.data.examples import Exam
@@ -61,3 +61,9 @@ def test_a_step_gives_up_speed_only_as_memory_demands(footprint):
     assert step(79, [128 << 10], "it is long") == (None, 1, True)
     with pytest.raises(InputError, match="--lora or --qlora"):
         step(24)
+
+
+def test_a_model_whose_layers_differ_has_a_footprint():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(Gemma4TextConfig())
+    assert Footprint.of(model, "adamw_8bit", 2).cache_per_token > 0

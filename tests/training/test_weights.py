@@ -5,7 +5,16 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, LlamaConfig, MixtralConfig, Qwen3Config
+from transformers import (
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3TextConfig,
+    GPT2Config,
+    GPTNeoXConfig,
+    LlamaConfig,
+    MixtralConfig,
+    Qwen3Config,
+)
 
 from sft.data.rendering import Renderer
 from sft.errors import InputError
@@ -13,7 +22,7 @@ from sft.settings import ModelSettings
 from sft.training import export
 from sft.training.description import describe
 from sft.training.model import load_checkpoint, load_model
-from sft.training.weights import weight_stream
+from sft.training.weights import refuse_unmergeable, weight_stream
 from tests.support import tiny
 
 TOKENS = torch.arange(5, 25)[None]
@@ -99,3 +108,21 @@ def test_a_model_with_missing_weights_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     with pytest.raises(InputError, match="lacks 9 of its weights"):
         load_model(describe(ModelSettings(model=tmp_path)), torch.float32, False)
+
+
+def test_a_trained_weight_that_no_adapter_checkpoint_would_hold_is_refused():
+    model = adapted(tiny.model(), modules_to_save=["embed_tokens"], use_dora=True)
+    refuse_unmergeable(model)
+    model.get_base_model().model.norm.requires_grad_(True)
+    with pytest.raises(InputError, match="modules_to_save"):
+        refuse_unmergeable(model)
+
+
+def test_a_vision_models_processor_goes_with_it(tmp_path):
+    text = tiny.model(kind=Gemma3TextConfig).config
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision)).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    export.write_description(model, Renderer(tiny.tokenizer()), tmp_path / "out")
+    assert (tmp_path / "out/preprocessor_config.json").exists()
