@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sft.data.rows import Row
+from sft.data.rows import Message, Row
 from sft.errors import InputError
 
 
@@ -16,6 +16,7 @@ def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
             raise InputError(f"{where} has {unrendered[0]!r}, which evaluation cannot render. Remove it.")
         prompt, completion = example.get("prompt"), example.get("completion")
         plain = isinstance(prompt, str) and isinstance(completion, str)
+        turns: list[Message]
         if plain:
             # TRL tokenizes the two together, so a space between them joins the completion's first token.
             turns = [

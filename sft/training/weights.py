@@ -50,7 +50,7 @@ def refuse_unmergeable(model: Any) -> None:
         adapters = [module for module in plain.modules() if isinstance(module, BaseTunerLayer)]
         if not getattr(plain, "is_loaded_in_4bit", False) or not all(map(_is_plain_lora, adapters)):
             raise InputError(
-                "Of quantized models, only 4-bit bitsandbytes under plain LoRA can reach the engine. Train this one unquantized."
+                "Only 4-bit bitsandbytes layers under plain LoRA can reach the engine. Train this model unquantized."
             )
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise InputError("A learned prompt cannot be merged into the weights. Use an adapter such as LoRA.")
