@@ -1,16 +1,15 @@
 """vLLM as a child process."""
 
-import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from sft.engine.inside import guard
+from sft.engine.private import PrivateFolder
 from sft.engine.server import ENVIRONMENT, SOCKET, Launch
 from sft.errors import InputError
 
@@ -31,12 +30,12 @@ class ChildProcesses:
 
 
 class ChildProcess:
+    ipc_obstacle: str | None = None
+
     def __init__(self, executable: str, launch: Launch) -> None:
         # Not under TMPDIR or the run folder: a socket needs a local path of at most 107 bytes.
-        self._private = Path(tempfile.mkdtemp(prefix="sft-", dir="/tmp"))
-        self.socket = self._private / SOCKET
-        self._lock = (self._private / guard.LOCK).open("w")
-        fcntl.lockf(self._lock, fcntl.LOCK_EX)  # Unlike flock, forked data loaders do not inherit it.
+        self._private = PrivateFolder(Path("/tmp"))
+        self.socket = self._private.path / SOCKET
         serve = [
             executable,
             "serve",
@@ -47,7 +46,7 @@ class ChildProcess:
         ]
         with launch.log.open("ab") as log:
             self._guard = subprocess.Popen(
-                [sys.executable, "-I", guard.__file__, str(self._private), *serve],
+                [sys.executable, "-I", guard.__file__, str(self._private.path), *serve],
                 env=self._environment(executable, launch),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -61,14 +60,14 @@ class ChildProcess:
         return None
 
     def stop(self) -> None:
-        self._lock.close()
+        self._private.release()
         if self._guard.wait() < 0:  # The guard was killed before it could do its work.
             with suppress(FileNotFoundError, ProcessLookupError, ValueError):
-                os.killpg(int((self._private / guard.GROUP).read_text()), signal.SIGKILL)
-        shutil.rmtree(self._private, ignore_errors=True)
+                os.killpg(int((self._private.path / guard.GROUP).read_text()), signal.SIGKILL)
+        self._private.close()
 
     def _environment(self, executable: str, launch: Launch) -> dict[str, str]:
-        environment = os.environ | ENVIRONMENT | {"VLLM_RPC_BASE_PATH": str(self._private)}
+        environment = os.environ | ENVIRONMENT | {"VLLM_RPC_BASE_PATH": str(self._private.path)}
         # vLLM's compiler calls tools, such as ninja, that are installed beside it.
         for name, first in {"PYTHONPATH": launch.exchange, "PATH": Path(executable).parent}.items():
             environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))

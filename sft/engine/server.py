@@ -30,6 +30,8 @@ class Launch:
 
 class Server(Protocol):
     socket: Path
+    ipc_obstacle: str | None
+    """Why CUDA IPC cannot reach this server, with the remedy, where that is known without trying."""
 
     def ended(self, wait: float) -> int | None:
         """The exit status, if the server has ended or does so within `wait` seconds."""

@@ -16,6 +16,7 @@ _FREE = {
     "engine",
     "swap",
     "vllm",
+    "vllm_image",
     "stall_timeout",
 }
 

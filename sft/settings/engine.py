@@ -1,9 +1,9 @@
 import json
 import shlex
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
-from pydantic import PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name, parse_yaml
@@ -45,8 +45,12 @@ _OURS = {
 class EngineSettings(Group):
     """Engine"""
 
-    engine: Literal["auto", "process", "transformers"] = "auto"
-    """What answers: `process` is vLLM as a child process; `auto` is that on a GPU, else `transformers`."""
+    engine: Literal["auto", "docker", "process", "transformers"] = "auto"
+    """What answers: vLLM in a sibling container (`docker`) or as a child `process`, or `transformers`. On a GPU,
+    `auto` is docker where its socket is there and otherwise process; without one it is transformers."""
+
+    vllm_image: str | None = Field(None, pattern=r"^\w[\w.:/@-]*$")
+    """The sibling's image, which implies --engine docker. Default: the stock one that suits the driver."""
 
     swap: Literal["auto"] | SwapMode = "auto"
     """What leaves the GPU for vLLM: park_nothing, park_optimizer or park_all; or `cold`, which also starts
@@ -69,6 +73,12 @@ class EngineSettings(Group):
         if words and not words[0].startswith("-"):
             raise ValueError("give flags as `vllm serve` takes them, such as '--max-num-seqs 256'")
         return words
+
+    @model_validator(mode="after")
+    def _an_image_needs_docker(self) -> Self:
+        if self.vllm_image and self.engine not in ("auto", "docker"):
+            raise ValueError(f"--vllm_image does nothing with --engine {self.engine}. Remove one or the other.")
+        return self
 
 
 def _words(value: Any) -> list[str]:

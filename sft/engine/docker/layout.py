@@ -1,0 +1,109 @@
+"""All that a sibling is given. It gets no network, no token and no Docker socket.
+
+Nor does it join the trainer's processes, through whose /proc entries it could reach that socket.
+"""
+
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from docker.types import DeviceRequest
+from huggingface_hub import constants
+
+from sft.engine.docker.trainer import Share, Trainer
+from sft.engine.server import ENVIRONMENT
+from sft.errors import InputError
+
+LABEL = "sft.exchange"
+# A new volume takes the mode of the folder that it covers, and anyone may write to this one in any image.
+_HOME = "/var/tmp"
+_OWN_SHARED_MEMORY = {"ipc_mode": "private", "shm_size": "2g"}
+
+
+def share_exchange(trainer: Trainer, exchange: Path) -> Share:
+    share = trainer.share(exchange, "/sft/exchange")
+    if share is None:
+        raise InputError(
+            f"{exchange.parent} is not on a volume, so vLLM's container cannot see it and it ends with this one. "
+            'Add `-v "$PWD":/workspace` to `docker run`, and keep --output_dir inside it.'
+        )
+    return share
+
+
+@dataclass(frozen=True)
+class Layout:
+    trainer: Trainer
+    image: dict[str, Any]
+    """What `docker inspect` says."""
+    exchange: Path
+
+    @property
+    def label(self) -> str:
+        """The same for every container of one run folder, however the trainer mounts it, and for no other."""
+        share = share_exchange(self.trainer, self.exchange)
+        return f"{share.mount['Source']}:{share.path}"
+
+    def inside(self, path: Path) -> Path:
+        """The sibling's name for a path in the exchange folder."""
+        return share_exchange(self.trainer, self.exchange).path / path.relative_to(self.exchange)
+
+    def options(self, role: str, python: Sequence[str], gpu: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The container's options and its host options, to run Python with these arguments on a GPU's UUID."""
+        cache = Path(constants.HF_HUB_CACHE)
+        models = self.trainer.share(cache, "/sft/models", read_only=True) if cache.is_dir() else None
+        memory = dict(self.trainer.shared_memory() or _OWN_SHARED_MEMORY)
+        mounts = [
+            share_exchange(self.trainer, self.exchange).mount,
+            # One for each user, since compiled kernels are code.
+            {"Type": "volume", "Source": f"sft-vllm-cache-{os.geteuid()}", "Target": _HOME},
+            *([models.mount] if models else []),
+            *memory.pop("mounts", []),
+        ]
+        options = {
+            "image": self.image["Id"],
+            "name": f"sft-{role}-{secrets.token_hex(6)}",
+            "labels": {LABEL: self.label},
+            "entrypoint": ["python3", "-I"],
+            "command": list(python),
+            "user": self.trainer.user(),
+            "hostname": "localhost",  # With no network, no other name resolves.
+            "environment": self._environment(models, gpu),
+        }
+        host_options = memory | {
+            "mounts": mounts,
+            "network_mode": "none",
+            "userns_mode": self.trainer.user_namespace(),
+            "device_requests": [DeviceRequest(device_ids=[gpu], capabilities=[["gpu"]])] if gpu else None,
+        }
+        return options, host_options
+
+    def _environment(self, models: Share | None, gpu: str | None) -> dict[str, str]:
+        tuning = {name: value for name, value in os.environ.items() if _is_tuning(name)}
+        imports = [str(self.inside(self.exchange)), image_environment(self.image).get("PYTHONPATH")]
+        ours = {
+            "PYTHONPATH": ":".join(filter(None, imports)),
+            "USER": "sft",  # torch asks for the user's name, and the image may not know the number.
+            "HOME": _HOME,
+            "XDG_CACHE_HOME": f"{_HOME}/.cache",
+            "VLLM_CACHE_ROOT": f"{_HOME}/.cache/vllm",
+            "TRITON_CACHE_DIR": f"{_HOME}/.cache/triton",
+            "VLLM_RPC_BASE_PATH": "/tmp",
+            "HF_HOME": "/tmp/huggingface",
+            "HF_HUB_CACHE": str(models.path) if models else "/tmp/huggingface/hub",
+            "HF_HUB_OFFLINE": "1",
+            "NVIDIA_VISIBLE_DEVICES": gpu or "void",  # The image says `all`.
+            # The image would refuse most drivers of an older minor version. The doctor judges the driver instead.
+            "NVIDIA_DISABLE_REQUIRE": "1",
+        }
+        return tuning | ENVIRONMENT | ours
+
+
+def image_environment(image: dict[str, Any]) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in image["Config"].get("Env") or [])
+
+
+def _is_tuning(name: str) -> bool:
+    return name.startswith("VLLM_") and not {"KEY", "TOKEN", "SECRET", "PASSWORD"} & set(name.split("_"))
