@@ -16,6 +16,7 @@ from sft.errors import EngineError, InputError, suggestion
 from sft.settings import Settings, resolve
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name
+from sft.settings.doctor import DoctorSettings
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Command:
 
 COMMANDS = {
     "train": Command("Fine-tune, score as it goes, keep the best. Run it again to resume.", Settings),
+    "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora"}
 _FLAG = re.compile(r"--[A-Za-z][\w-]*(=|$)")
@@ -106,7 +108,8 @@ def _help(name: str) -> str:
     kind = COMMANDS[name].settings
     for group in [base for base in kind.__mro__ if Group in base.__bases__ and issubclass(base, Group)]:
         lines += ["", str(group.__doc__)]
-        for flag, field in group.model_fields.items():
+        for flag in group.model_fields:
+            field = kind.model_fields[flag]
             text = " ".join(str(field.description).split())
             if field.is_required():
                 text += " Required."

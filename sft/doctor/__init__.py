@@ -1,0 +1,1 @@
+"""Checks of the machine that a run is about to use."""

@@ -1,0 +1,79 @@
+"""Disk and RAM, against what a run needs."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from sft.doctor.finding import Finding, failure, ok, warning
+
+
+@dataclass(frozen=True)
+class Need:
+    """In bytes."""
+
+    least: int
+    """With less, the run is sure to fail."""
+    peak: int
+    """An estimate of the most that it takes."""
+
+
+def check_disk(folder: Path, need: Need | None) -> Finding:
+    place = nearest_existing(folder)
+    if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
+        remedy = "Choose another --output_dir, or give `docker run --user` the folder's owner."
+        return failure("disk", f"This user cannot write to {place}.", remedy)
+    # A resumed run replaces the checkpoints that it already has.
+    held = sum(file.stat().st_size for file in folder.glob("checkpoint-*/*") if file.is_file())
+    free = shutil.disk_usage(place).free + held
+    remedy = "Free some, choose another --output_dir, or use --lora."
+    return _judge("disk", f"{place} has {_size(free)} for the run", free, free, need, remedy)
+
+
+def check_ram(need: Need | None, root: Path = Path("/")) -> Finding:
+    machine = psutil.virtual_memory()
+    free = machine.available + psutil.Process().memory_info().rss
+    limit = memory_limit(root)
+    if limit is not None and limit < machine.total:
+        fact = f"This container or job is limited to {_size(limit)}"
+        remedy = "Raise the limit (`docker run --memory`), or use --lora."
+        return _judge("RAM", fact, limit, min(limit, free), need, remedy)
+    fact = f"{_size(free)} of {_size(machine.total)} are free"
+    return _judge("RAM", fact, machine.total, free, need, "Close other programs, or use --lora or a smaller model.")
+
+
+def memory_limit(root: Path) -> int | None:
+    """The tightest limit on this process's control group, or on one above it. /proc/meminfo shows the host's."""
+    limits = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
+            group = Path(name.lstrip("/"))
+            for level in [group, *group.parents]:
+                with suppress(OSError, ValueError):  # No limit reads `max`.
+                    limits.append(int((root / "sys/fs/cgroup" / controllers / level / file).read_text()))
+    return min(limits, default=None)
+
+
+def nearest_existing(path: Path) -> Path:
+    # Unlike Path.exists, this does not raise below a folder that cannot be entered.
+    return next(place for place in [path, *path.parents] if os.path.exists(place))  # noqa: PTH110
+
+
+def _judge(subject: str, fact: str, most: int, free: int, need: Need | None, remedy: str) -> Finding:
+    if need is None:
+        return ok(subject, f"{fact}. Give --model to compare that with a run's needs.")
+    if most < need.least:
+        return failure(subject, f"{fact}, and the run needs at least {_size(need.least)}.", remedy)
+    fact = f"{fact}, and the run needs up to about {_size(need.peak)}."
+    return warning(subject, fact, remedy) if free < need.peak else ok(subject, fact)
+
+
+def _size(count: int) -> str:
+    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.0f} MiB"

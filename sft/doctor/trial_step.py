@@ -1,0 +1,23 @@
+"""One real step of the 8-bit optimizer: `trial_step.py DEVICE`"""
+
+import sys
+
+import torch
+
+_RATE = 0.125
+_SIZE = 1 << 14  # Below 4,096 elements, bitsandbytes keeps 32-bit state and runs another kernel.
+
+
+def step(device: str) -> None:
+    from bitsandbytes.optim.adamw import AdamW8bit
+
+    weights = torch.nn.Parameter(torch.zeros(_SIZE, device=device))
+    weights.grad = torch.ones_like(weights)
+    AdamW8bit([weights], lr=_RATE).step()
+    # Adam's first step moves each weight by the learning rate.
+    if not torch.allclose(weights, torch.full_like(weights, -_RATE), rtol=0.1):
+        raise RuntimeError(f"a step that should give {-_RATE} gave {weights.mean().item():.3g}")
+
+
+if __name__ == "__main__":
+    step(sys.argv[1])
