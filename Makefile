@@ -1,7 +1,11 @@
 .DEFAULT_GOAL := help
 PYTHON ?= python3
+DOCKER ?= docker
+IMAGE ?= sft-trainer
+GPUS ?= all
 
-.PHONY: help demo test test-gpu test-install lint install-vllm lock
+.PHONY: help demo test test-gpu test-install test-docker lint install-vllm lock
+.PHONY: build-amd64 build-arm64 manifest train
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -20,7 +24,7 @@ help: ## List these targets
 demo: .venv/.installed ## Fine-tune SmolLM2-135M on a small task; needs no GPU
 	rm -rf runs/demo
 	.venv/bin/python examples/make_tickets.py runs/tickets.json
-	.venv/bin/python launcher.py --config examples/demo.yaml
+	DOCKER_HOST=unix:///dev/null .venv/bin/python launcher.py --config examples/demo.yaml
 
 test: .venv/.installed ## Run the tests that need no GPU, Docker or download
 	.venv/bin/pytest
@@ -31,17 +35,58 @@ test-gpu: .venv-vllm/.installed ## Run the engine's contract and the swaps on a 
 test-install: .venv/.installed ## Install from a wheel and from a git URL, and train with each
 	.venv/bin/pytest -m install
 
-lint: .venv/.installed ## Run ruff and mypy
+test-docker: .venv/.installed ## Build the image and test siblings; run it as `.ci/with-docker make test-docker`
+	DOCKER='$(DOCKER)' .venv/bin/pytest -m docker
+
+lint: .venv/.installed ## Run ruff, mypy and, where it is installed, hadolint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	[ ! -e .venv/bin/hadolint ] || .venv/bin/hadolint Dockerfile.amd64 Dockerfile.arm64
 
 install-vllm: .venv-vllm/.installed ## Install sft with vLLM into .venv-vllm, for a GPU
+
+# These hold the user's own words, in which make must not expand a $.
+unexport ARGS BUILD_FLAGS RUN_FLAGS
+
+NATIVE = $(if $(filter aarch64 arm64,$(shell uname -m)),arm64,amd64)
+
+build-amd64: ## Build the trainer image for x86-64; BUILD_FLAGS go to `docker build`
+build-arm64: ## Build the trainer image for arm64, such as the GH200
+build-amd64 build-arm64: export DOCKER_BUILDKIT = 1
+build-amd64 build-arm64: build-%:
+	$(DOCKER) build --platform linux/$* --file Dockerfile.$* --tag $(IMAGE):$* \
+		$(if $(filter $*,$(NATIVE)),--tag $(IMAGE):latest) $(value BUILD_FLAGS) .
+
+manifest: ## Push both built images, and join them as IMAGE:latest; needs IMAGE=REGISTRY/NAME
+	$(if $(findstring /,$(IMAGE)),,$(error Name the repository to push to, as in IMAGE=REGISTRY/NAME))
+	$(DOCKER) push $(IMAGE):amd64
+	$(DOCKER) push $(IMAGE):arm64
+	$(DOCKER) buildx imagetools create --tag $(IMAGE):latest $(IMAGE):amd64 $(IMAGE):arm64
+
+SOCKET = $(or $(patsubst unix://%,%,$(filter unix://%,$(DOCKER_HOST))),/var/run/docker.sock)
+MODEL_CACHE = $(or $(HF_HUB_CACHE),$(or $(HF_HOME),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/huggingface)/hub)
+TOKENS = HF_TOKEN,WANDB_API_KEY
+comma = ,
+# sudo would drop the tokens, which are passed by name so that no command line shows them.
+DOCKER_WITH_TOKENS = $(patsubst sudo,sudo --preserve-env=$(TOKENS),$(DOCKER))
+
+train: ## Run the image on the working folder: make train ARGS='--model ... --dataset ...'
+	@test -S "$(SOCKET)" || { echo "There is no Docker socket at $(SOCKET). Start Docker, or set DOCKER_HOST."; exit 2; }
+	@mkdir -p "$(MODEL_CACHE)"
+	$(DOCKER_WITH_TOKENS) run --rm $(if $(GPUS),--gpus '$(GPUS)') --ipc host --stop-timeout 300 \
+		--user $(shell id -u):$(shell id -g) --group-add $(shell stat -L -c %g "$(SOCKET)" 2> /dev/null) \
+		$(addprefix -e ,$(subst $(comma), ,$(TOKENS))) -v "$(SOCKET)":/var/run/docker.sock \
+		-v "$(CURDIR)":/workspace -v "$(MODEL_CACHE)":/models -e HF_HUB_CACHE=/models \
+		$(value RUN_FLAGS) $(IMAGE) $(value ARGS)
 
 COMPILE = .venv/bin/uv pip compile pyproject.toml --quiet --upgrade --no-annotate --python-version 3.11 \
 	--custom-compile-command 'make lock'
 
-lock: .venv/.installed ## Refresh the lock files
+lock: .venv/.installed ## Refresh the lock files and, where a registry answers, the images' digests
 	$(COMPILE) --extra dev --constraint locks/dev.in --universal --output-file locks/dev.txt
 	$(COMPILE) --extra dev --extra vllm --constraint locks/vllm.in --python-platform x86_64-manylinux_2_34 \
 		--output-file locks/vllm.txt
+	locks/compile-image amd64 x86_64 $(COMPILE)
+	locks/compile-image arm64 aarch64 $(COMPILE)
+	.venv/bin/python locks/pin_images.py Dockerfile.amd64 Dockerfile.arm64 sft/engine/docker/images.py

@@ -1,0 +1,29 @@
+#!/bin/sh
+# The three installs that both Dockerfiles make, each in a layer of its own.
+set -euf # -f, because `package[extra]` is not a file pattern.
+
+locked() {
+  python -m pip install --no-cache-dir --disable-pip-version-check --constraint lock.txt "$@"
+}
+
+case $1 in
+dependencies)
+  python3 -m venv /opt/venv
+  python -c 'import tomllib
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)
+print(*project["project"]["dependencies"], *project["build-system"]["requires"], sep="\n")' > requirements.txt
+  # torch alone comes from its index. Given both indexes at once, pip could take PyPI's CUDA 13 build.
+  locked --index-url "$TORCH_INDEX" --no-deps torch
+  locked --index-url "$PACKAGE_INDEX" --requirement requirements.txt
+  ;;
+scorer)
+  # shellcheck disable=SC2086
+  [ -z "$SCORER_PACKAGES" ] || locked --index-url "$PACKAGE_INDEX" $SCORER_PACKAGES
+  ;;
+code)
+  locked --no-index --no-deps --no-build-isolation --target /opt/sft .
+  install --mode 644 launcher.py /opt/sft
+  chmod -R a+rX /opt/sft
+  ;;
+esac

@@ -1,0 +1,39 @@
+"""Pin each image that these files name to the digest that its tag has now: `pin_images.py FILE...`"""
+
+import re
+import sys
+from pathlib import Path
+
+from docker import APIClient
+
+from sft.engine.docker.daemon import FAILURES, connect, explain
+from sft.engine.docker.images import ARCHITECTURES
+from sft.errors import InputError
+
+IMAGE = re.compile(r"((?:nvidia/cuda|vllm/vllm-openai):[\w.-]+)(?:@sha256:[0-9a-f]{64})?")
+
+
+def main(*names: str) -> str | None:
+    texts = {path: path.read_text() for path in map(Path, names)}
+    try:
+        with connect() as api:
+            digests = {tag: _digest(api, tag) for tag in sorted(set(IMAGE.findall("\n".join(texts.values()))))}
+    except (InputError, *FAILURES) as error:
+        print(f"The images' digests stay as they were: {explain(error)}", file=sys.stderr)
+        return None
+    except LookupError as error:
+        return str(error)
+    for path, text in texts.items():
+        path.write_text(IMAGE.sub(lambda match: f"{match[1]}@{digests[match[1]]}", text))
+    return None
+
+
+def _digest(api: APIClient, tag: str) -> str:
+    found = api.inspect_distribution(tag)
+    if missing := set(ARCHITECTURES) - {platform["architecture"] for platform in found["Platforms"] or []}:
+        raise LookupError(f"{tag} is not built for {' or '.join(sorted(missing))}. Choose a tag that is.")
+    return found["Descriptor"]["digest"]
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
