@@ -1,0 +1,60 @@
+"""What `--engine` leads to."""
+
+import pytest
+
+from sft.engine import places
+from sft.engine.docker import daemon
+from sft.engine.docker.siblings import Siblings
+from sft.engine.process import ChildProcesses
+from sft.errors import InputError
+from sft.settings import EngineSettings, resolve
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch):
+    monkeypatch.setattr("sft.engine.docker.siblings.driver_cuda", lambda: (12, 6))
+
+
+def choose(on_gpu=True, **flags):
+    return places.choose_place(resolve(EngineSettings, flags), on_gpu)
+
+
+def test_tests_cannot_find_the_machines_engine():
+    assert daemon.socket_path() != daemon.DEFAULT_SOCKET
+    assert not daemon.is_there()
+
+
+def test_with_the_socket_a_gpu_gets_a_sibling_and_a_cpu_the_embedded_engine(fake_docker, mock_vllm):
+    assert "cu129" in choose().image
+    assert choose(on_gpu=False) is None
+    assert isinstance(choose(on_gpu=False, vllm_image="example/cpu"), Siblings)
+    assert isinstance(choose(engine="process"), ChildProcesses)
+
+
+def test_without_a_usable_socket_an_installed_vllm_is_used(fake_docker, mock_vllm, monkeypatch):
+    monkeypatch.setattr(daemon.os, "access", lambda path, mode: path != fake_docker.socket)
+    assert isinstance(choose(), ChildProcesses)
+    with pytest.raises(InputError, match="--group-add"):
+        choose(engine="docker")
+    fake_docker.socket.unlink()
+    assert isinstance(choose(), ChildProcesses)
+
+
+@pytest.mark.parametrize(("contained", "remedy"), [(True, "-v /var/run/docker.sock"), (False, "install-vllm")])
+def test_with_neither_the_remedy_fits_the_set_up(monkeypatch, contained, remedy):
+    monkeypatch.setattr(places, "in_container", lambda: contained)
+    monkeypatch.setattr("shutil.which", lambda *arguments, **options: None)
+    with pytest.raises(InputError, match=remedy):
+        choose()
+
+
+def test_an_engine_on_another_machine_is_refused(monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", "ssh://elsewhere.invalid")
+    with pytest.raises(InputError, match="unix://"):
+        choose(engine="docker")
+
+
+@pytest.mark.parametrize("flags", [{"vllm_image": "a b"}, {"vllm_image": "example/vllm", "engine": "process"}])
+def test_a_bad_or_idle_image_flag_is_refused(flags):
+    with pytest.raises(InputError, match="--vllm_image"):
+        resolve(EngineSettings, flags)

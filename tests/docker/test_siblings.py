@@ -1,0 +1,117 @@
+"""Siblings on the fake engine, with the mock vLLM inside."""
+
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from sft.engine.docker.siblings import Siblings
+from sft.engine.server import Launch
+from sft.errors import EngineError, InputError
+from tests.support import tiny
+from tests.support.fake_docker import IMAGE
+
+
+@pytest.fixture
+def inside(fake_docker, monkeypatch):
+    """Makes this process the trainer's container, with these mounts."""
+
+    def enter(*mounts, ipc="private"):
+        fake_docker.trainers["me"] = {"Id": "me", "Name": "/me", "Mounts": list(mounts), "HostConfig": {"IpcMode": ipc}}
+        monkeypatch.setenv("SFT_CONTAINER", "me")
+
+    return enter
+
+
+def bind(source, destination):
+    return {"Type": "bind", "Source": str(source), "Destination": str(destination)}
+
+
+def test_a_run_whose_folder_has_another_name_on_the_host(fake_docker, inside, mock_vllm, job, tmp_path, caplog):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "on-the-host").symlink_to(tmp_path / "out")
+    inside(bind(tmp_path / "on-the-host", tmp_path / "out"), bind(fake_docker.socket, "/var/run/docker.sock"))
+    with caplog.at_level(logging.INFO):
+        result = job(name="out/run", vllm_image=IMAGE, max_steps=2)
+    assert tiny.evaluation(result["output_dir"], 2)["decoding"]["engine"] == "vllm"
+    proof, engine = fake_docker.created
+    assert proof["HostConfig"]["Mounts"] == engine["HostConfig"]["Mounts"]
+    assert engine["HostConfig"]["Mounts"][0]["Source"] == str(tmp_path / "on-the-host/run/.exchange")
+    assert "docker.sock" not in json.dumps(engine)
+    assert "add `--ipc host` to `docker run`" in caplog.text
+    assert not fake_docker.containers and not mock_vllm.survivors()
+
+
+def test_a_sibling_that_sees_other_files_is_refused(fake_docker, inside, tmp_path):
+    (tmp_path / "elsewhere/.exchange").mkdir(parents=True)
+    inside(bind(tmp_path / "elsewhere", tmp_path / "run"))
+    with pytest.raises(InputError, match=r"cannot share .*run with the trainer \(FileNotFoundError"):
+        Siblings(IMAGE).prepare(tmp_path / "run/.exchange")
+    assert not fake_docker.containers
+
+
+def test_a_volume_whose_locks_do_not_reach_the_sibling_is_refused(fake_docker, tmp_path, monkeypatch):
+    monkeypatch.setattr("sft.engine.private.fcntl.lockf", lambda *arguments: None)
+    with pytest.raises(InputError, match="file lock does not hold"):
+        Siblings(IMAGE).prepare(tmp_path / ".exchange")
+
+
+def test_a_folder_on_no_volume_is_refused_before_any_pull(fake_docker, inside, tmp_path):
+    inside(bind("/data", "/out"))
+    with pytest.raises(InputError, match="not on a volume"):
+        Siblings("example/huge:1").prepare(tmp_path / ".exchange")
+    assert not fake_docker.pulls
+
+
+def test_a_sibling_gets_the_gpu_by_uuid_and_neither_network_nor_secrets(fake_docker, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda number: SimpleNamespace(uuid=f"of-{number}"))
+    for name in ("HF_TOKEN", "VLLM_API_KEY", "WANDB_API_KEY"):
+        monkeypatch.setenv(name, "secret-value")
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "DEBUG")
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "0")
+    Siblings(IMAGE).start(Launch(tmp_path, ["--chat-template", "$(a b)"], tmp_path / "log", gpu=1)).stop()
+    request = fake_docker.created[-1]
+    host = request["HostConfig"]
+    assert [wanted["DeviceIDs"] for wanted in host["DeviceRequests"]] == [["GPU-of-1"]]
+    assert {"NVIDIA_VISIBLE_DEVICES=GPU-of-1", "VLLM_LOGGING_LEVEL=DEBUG", "VLLM_SERVER_DEV_MODE=1"} < {*request["Env"]}
+    assert (host["NetworkMode"], host["IpcMode"], host["AutoRemove"]) == ("none", "host", True)
+    assert not {"PortBindings", "PidMode", "VolumesFrom"} & host.keys()
+    assert "secret-value" not in json.dumps(request)
+    assert "$(a b)" in request["Cmd"]
+
+
+def test_a_container_that_cannot_start_is_removed_and_explained(fake_docker, tmp_path):
+    siblings = Siblings(IMAGE)
+    siblings.prepare(tmp_path)
+    fake_docker.refusal = 'could not select device driver "" with capabilities: [[gpu]]'
+    with pytest.raises(EngineError, match="Install the NVIDIA Container Toolkit"):
+        siblings.start(Launch(tmp_path, [], tmp_path / "log", None))
+    assert not fake_docker.containers and not list(tmp_path.iterdir())
+
+
+def test_docker_going_away_during_a_run_is_the_engines_fault_and_not_the_inputs(fake_docker, tmp_path):
+    siblings = Siblings(IMAGE)
+    siblings.prepare(tmp_path)
+    fake_docker.socket.unlink()
+    with pytest.raises(EngineError, match="no Docker socket"):
+        siblings.start(Launch(tmp_path, [], tmp_path / "log", None))
+
+
+def test_a_sibling_that_dies_at_start_has_its_cause_shown(fake_docker, mock_vllm, job, tmp_path):
+    mock_vllm.inject("die_at_start")
+    with pytest.raises(EngineError, match="status 1 while starting: ValueError: Free memory"):
+        job(vllm_image=IMAGE)
+    assert "Engine core failed" in (tmp_path / "run/logs/vllm.log").read_text()
+    assert not fake_docker.containers and not mock_vllm.survivors()
+
+
+def test_only_this_runs_unstarted_leftover_is_swept(fake_docker, tmp_path):
+    from sft.engine.docker.daemon import connect
+    from sft.engine.docker.layout import LABEL
+
+    labels = [Siblings(IMAGE).prepare(tmp_path / name).label for name in ("ours", "theirs")]
+    with connect() as api:
+        _, theirs = (api.create_container(IMAGE, labels={LABEL: label})["Id"] for label in labels)
+    Siblings(IMAGE).prepare(tmp_path / "ours")
+    assert list(fake_docker.containers) == [theirs]

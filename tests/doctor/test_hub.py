@@ -1,0 +1,44 @@
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from sft.doctor.hub import check_token
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        status = {"Bearer hf_good": 200, "Bearer hf_unlucky": 503}.get(self.headers["Authorization"], 401)
+        self.send_response(status if self.path == "/api/whoami-v2" else 404)
+        self.end_headers()
+        self.wfile.write(b'{"name": "someone"}')
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("token", "level", "words"),
+    [
+        ("hf_good", "ok", "as someone"),
+        ("hf_revoked", "failure", "refuses it"),
+        ("hf_“pasted”", "failure", "characters"),
+        ("hf_unlucky", "warning", "could not be asked"),
+    ],
+)
+def test_the_token_is_checked_and_never_shown(hub, monkeypatch, token, level, words):
+    monkeypatch.setenv("HF_TOKEN", token)
+    finding = check_token()
+    assert finding.level == level and words in finding.text
+    assert token not in finding.text
