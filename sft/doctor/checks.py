@@ -12,7 +12,7 @@ from sft.doctor.gpu import check_gpu
 from sft.doctor.hub import check_token
 from sft.doctor.needs import Sizes
 from sft.doctor.optimizer import check_bitsandbytes, uses_bitsandbytes
-from sft.doctor.resources import check_disk, check_ram
+from sft.doctor.resources import check_cache, check_disk, check_ram
 from sft.engine.docker.siblings import Siblings
 from sft.engine.server import Place
 from sft.errors import InputError, one_line
@@ -54,6 +54,8 @@ def _quick(settings: Settings, description: ModelDescription | None) -> Iterator
         fact = f"The model's size is unknown ({one_line(error):.200})."
         yield warning("model", fact, "Check --model, and check disk and RAM by hand.")
     yield check_disk(settings.run_path, sizes.disk(settings.keep_checkpoints) if sizes else None)
+    if sizes and description and not Path(description.base).is_dir():
+        yield check_cache(description.base, sizes.published)
     yield check_ram(sizes.ram(on_gpu) if sizes else None)
 
 

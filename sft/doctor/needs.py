@@ -26,6 +26,8 @@ class Sizes:
     trained: int
     """The weights that a checkpoint holds, and as much again for their gradients."""
     optimizer: int
+    published: int
+    """The weights in the dtype that they are downloaded in."""
 
     @classmethod
     def of(cls, settings: Settings, description: ModelDescription, optim: str) -> "Sizes":
@@ -36,7 +38,8 @@ class Sizes:
             model = get_peft_model(model, lora_config(settings.lora)) if settings.lora else model
         model.tie_weights()  # Making the weights empty has untied them.
         footprint = Footprint.of(model, optim, dtype.itemsize)
-        return cls(footprint.weights, footprint.gradients, footprint.optimizer)
+        published = footprint.weights * (description.config.dtype or dtype).itemsize // dtype.itemsize
+        return cls(footprint.weights, footprint.gradients, footprint.optimizer, published)
 
     def disk(self, keep_checkpoints: int) -> Need:
         checkpoint = self.trained + self.optimizer

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from huggingface_hub import constants
 
 from sft.doctor.finding import Finding, failure, ok, warning
 
@@ -31,6 +32,16 @@ def check_disk(folder: Path, need: Need | None) -> Finding:
     free = shutil.disk_usage(place).free + held
     remedy = "Free some, choose another --output_dir, or use --lora."
     return _judge("disk", f"{place} has {_size(free)} for the run", free, free, need, remedy)
+
+
+def check_cache(model: str, download: int) -> Finding:
+    """Whether the model cache has room for what it still lacks of a Hub model."""
+    cache = Path(constants.HF_HUB_CACHE)
+    blobs = (cache / f"models--{model.replace('/', '--')}").glob("blobs/*")
+    lacking = max(0, download - sum(blob.stat().st_size for blob in blobs))
+    free = shutil.disk_usage(nearest_existing(cache)).free
+    remedy = "Free some, or set HF_HUB_CACHE to a larger disk."
+    return _judge("model cache", f"{cache} has {_size(free)} free", free, free, Need(0, lacking), remedy)
 
 
 def check_ram(need: Need | None, root: Path = Path("/")) -> Finding:

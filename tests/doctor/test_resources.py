@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from sft.doctor.needs import Sizes
-from sft.doctor.resources import Need, check_disk, check_ram, memory_limit
+from sft.doctor.resources import Need, check_cache, check_disk, check_ram, memory_limit
 from sft.errors import InputError
 from sft.settings import Settings, resolve
 from sft.training.description import describe
@@ -44,6 +44,14 @@ def test_a_resumed_run_may_use_its_own_checkpoints_room(tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=100))
     write(tmp_path, {"checkpoint-5/optimizer.pt": "x" * 100})
     assert check_disk(tmp_path, Need(150, 200)).level == "ok"
+
+
+def test_the_model_cache_needs_room_only_for_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=100))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    write(tmp_path, {"models--owner--cached/blobs/weights": "x" * 1000})
+    assert check_cache("owner/cached", 1000).level == "ok"
+    assert check_cache("owner/new", 1000).level == "warning"
 
 
 @pytest.mark.parametrize("lora", [None, 8])
