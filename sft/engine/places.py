@@ -37,7 +37,7 @@ def _sibling_or_child() -> Place:
         try:
             place = ChildProcesses()
         except InputError:
-            raise no_sibling from None
+            raise InputError(f"vLLM is not installed, and cannot run in a container. {no_sibling}") from None
         if daemon.is_there():
             logger.info("vLLM runs as a child process, not in a container. %s", no_sibling)
         return place

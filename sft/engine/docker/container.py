@@ -80,5 +80,6 @@ def _copy(output: Iterable[bytes], log: Path) -> None:
 
 def _with_remedy(error: Exception) -> str:
     said = explain(error)
-    no_gpu = "could not select device driver" in said or "failed to discover GPU vendor" in said
-    return f"{said}. Install the NVIDIA Container Toolkit and restart Docker, or use --engine process" if no_gpu else said
+    if "could not select device driver" in said or "failed to discover GPU vendor" in said:
+        return f"{said}. Install the NVIDIA Container Toolkit and restart Docker, or use --engine process"
+    return said
