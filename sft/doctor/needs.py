@@ -1,18 +1,13 @@
 """What a run will take, known before any weight is downloaded."""
 
-import copy
 from dataclasses import dataclass
-
-import torch
-from accelerate import init_empty_weights
-from peft import get_peft_model
-from transformers import AutoModelForCausalLM
+from pathlib import Path
 
 from sft.doctor.resources import Need
 from sft.settings import Settings
 from sft.training.description import ModelDescription
 from sft.training.memory import Footprint
-from sft.training.model import lora_config, training_dtype
+from sft.training.model import model_without_weights, training_dtype
 
 _PROGRAM = 2 << 30
 """Python, torch and their working memory."""
@@ -26,25 +21,26 @@ class Sizes:
     trained: int
     """The weights that a checkpoint holds, and as much again for their gradients."""
     optimizer: int
+    exported: int
+    """The weights as best/ holds them."""
     published: int
     """The weights in the dtype that they are downloaded in."""
+    hub_id: str | None
 
     @classmethod
     def of(cls, settings: Settings, description: ModelDescription, optim: str) -> "Sizes":
         dtype = training_dtype()
-        with torch.random.fork_rng([]), init_empty_weights():
-            config = copy.deepcopy(description.config)
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
-            model = get_peft_model(model, lora_config(settings.lora)) if settings.lora else model
-        model.tie_weights()  # Making the weights empty has untied them.
-        footprint = Footprint.of(model, optim, dtype.itemsize)
-        published = footprint.weights * (description.config.dtype or dtype).itemsize // dtype.itemsize
-        return cls(footprint.weights, footprint.gradients, footprint.optimizer, published)
+        model = model_without_weights(description, settings, dtype)
+        footprint = Footprint.of(model, optim, dtype.itemsize, quantized=bool(settings.qlora))
+        whole = footprint.engine_weights
+        published = whole * (description.config.dtype or dtype).itemsize // dtype.itemsize
+        hub_id = None if Path(description.base).is_dir() else description.base
+        return cls(footprint.weights, footprint.gradients, footprint.optimizer, whole, published, hub_id)
 
     def disk(self, keep_checkpoints: int) -> Need:
         checkpoint = self.trained + self.optimizer
         # Beside those kept: the best, the one being written, and best/ or the cold swap's copy of the weights.
-        return Need(checkpoint + self.weights, (keep_checkpoints + 2) * checkpoint + self.weights)
+        return Need(checkpoint + self.exported, (keep_checkpoints + 2) * checkpoint + self.exported)
 
     def ram(self, on_gpu: bool) -> Need:
         state = self.weights + self.optimizer

@@ -22,7 +22,7 @@ def check_bitsandbytes(device: str, apart: bool) -> Finding:
         "bitsandbytes",
         f"A step of the 8-bit optimizer on {device} failed ({fault:.300}).",
         "Install a bitsandbytes built for this GPU and torch's CUDA (`python -m bitsandbytes` shows what it found), "
-        """or train without it: --trainer '{"optim": "adamw_torch"}'.""",
+        """or train without it and without --qlora: --trainer '{"optim": "adamw_torch"}'.""",
     )
 
 

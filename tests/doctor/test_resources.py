@@ -63,7 +63,7 @@ def test_the_sizes_are_those_that_a_run_writes(job, model_dir, lora):
     def written(pattern):
         return pytest.approx(sum(file.stat().st_size for file in run.glob(pattern)), rel=0.2)
 
-    assert sizes.weights - (sizes.trained if lora else 0) == written("best/*.safetensors")
+    assert sizes.exported - (sizes.trained if lora else 0) == written("best/*.safetensors")
     assert sizes.trained == written("checkpoint-2/*.safetensors")
     assert sizes.optimizer == written("checkpoint-2/optimizer.pt")
 
