@@ -54,6 +54,8 @@ def _train(
     from transformers import set_seed
 
     from sft.commands.preparation import prepare
+    from sft.doctor.checks import before_training
+    from sft.engine.docker.ownership import handed_back
     from sft.engine.places import choose_place
     from sft.training.description import describe
     from sft.training.model import load_model, lora_config
@@ -69,10 +71,11 @@ def _train(
     place = choose_place(settings)
     plan = prepare(settings, description, training, evaluation, uses_vllm=place is not None)
 
-    with folder.claimed():
+    with handed_back(folder.path), folder.claimed():
         refuse_changes(folder, settings.model_dump(mode="json"), revisions)
         with folder.running(), logged_to(folder.logs / "train.log"):
             folder.update(settings=settings.model_dump(mode="json"), revisions=revisions)
+            before_training(settings, description, place, folder.exchange)
             newest = max(folder.checkpoints(), default=None)
             folder.set_aside(0 if newest is None else newest + 1)
             if newest:
