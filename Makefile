@@ -4,7 +4,7 @@ DOCKER ?= docker
 IMAGE ?= sft-trainer
 GPUS ?= all
 
-.PHONY: help demo test test-gpu test-install test-docker lint install-vllm lock
+.PHONY: help demo test test-gpu test-install test-docker lint bench install-vllm lock
 .PHONY: build-amd64 build-arm64 manifest train
 
 help: ## List these targets
@@ -43,6 +43,11 @@ lint: .venv/.installed ## Run ruff, mypy and, where it is installed, hadolint
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	[ ! -e .venv/bin/hadolint ] || .venv/bin/hadolint Dockerfile.amd64 Dockerfile.arm64
+
+bench: .venv-vllm/.installed ## Time the swap and the step on a GPU: make bench GSM8K=FOLDER
+	$(if $(GSM8K),,$(error Name the folder with GSM8K's train.jsonl and test.jsonl, as in GSM8K=FOLDER))
+	.venv-vllm/bin/python benchmarks/swap.py --gsm8k '$(GSM8K)'
+	.venv-vllm/bin/python benchmarks/step.py --gsm8k '$(GSM8K)'
 
 install-vllm: .venv-vllm/.installed ## Install sft with vLLM into .venv-vllm, for a GPU
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import fire
 
-from sft.errors import EngineError, InputError, suggestion
+from sft.errors import EngineError, InputError, Terminated, TrainingError, suggestion
 from sft.settings import Settings, resolve
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name
@@ -29,9 +29,10 @@ class Command:
 
 COMMANDS = {
     "train": Command("Fine-tune, score as it goes, keep the best. Run it again to resume.", Settings),
+    "inspect": Command("Show what train would do with these flags, without loading weights.", Settings),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
-_MAY_STAND_BARE = {"lora"}
+_MAY_STAND_BARE = {"lora", "qlora"}
 _FLAG = re.compile(r"--[A-Za-z][\w-]*(=|$)")
 
 
@@ -49,15 +50,17 @@ def run(arguments: Sequence[str]) -> int:
         kind = COMMANDS[name].settings
         settings = resolve(kind, _parse(flags, kind))
         return int(import_module(f"sft.commands.{name}").run(settings))
-    except (InputError, EngineError) as error:
+    except (InputError, EngineError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except Terminated:
+        return 128 + signal.SIGTERM
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    raise SystemExit(128 + number)
+    raise Terminated
 
 
 def _split_command(arguments: Sequence[str]) -> tuple[str, Sequence[str]]:

@@ -59,6 +59,7 @@ def _train(
     from sft.engine.places import choose_place
     from sft.training.description import describe
     from sft.training.model import load_model, lora_config
+    from sft.training.recipe import forget_earlier_optimizers
     from sft.training.trainer import EvaluatingTrainer, Examiner
 
     recorded = folder.record().get("revisions", {}).get("model") if folder.checkpoints() else None
@@ -81,6 +82,7 @@ def _train(
             if newest:
                 logger.info("Resuming from step %d.", newest)
             logger.info("%s", plan.describe_step())
+            forget_earlier_optimizers()
             set_seed(settings.seed)
             dataset = Dataset.from_dict(plan.columns)
             trainer = EvaluatingTrainer(

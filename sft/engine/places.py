@@ -21,8 +21,8 @@ def choose_place(settings: EngineSettings, on_gpu: bool | None = None) -> Place 
     if settings.engine == "docker" or settings.vllm_image:
         return Siblings(settings.vllm_image)
     if settings.engine == "transformers" or (settings.engine == "auto" and not on_gpu):
-        if settings.engine == "transformers" and (settings.vllm or settings.swap != "auto"):
-            raise InputError("--vllm and --swap do nothing with --engine transformers. Remove one or the other.")
+        if settings.vllm or settings.swap != "auto":
+            logger.warning("--vllm and --swap do nothing here, because transformers answers and vLLM does not.")
         return None
     return ChildProcesses() if settings.engine == "process" else _sibling_or_child()
 

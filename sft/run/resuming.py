@@ -15,6 +15,7 @@ _FREE = {
     "keep_checkpoints",
     "engine",
     "swap",
+    "fast_step",
     "vllm",
     "vllm_image",
     "stall_timeout",

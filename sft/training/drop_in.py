@@ -31,7 +31,8 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
     """`trl.SFTTrainer`, whose evaluations generate answers and score them with `score_func`.
 
     Training is TRL's, unchanged. `eval_dataset` holds `prompt` and `completion`, or `messages` whose last is
-    the reference. `max_new_tokens`, `engine`, `swap`, `vllm` and `stall_timeout` are the flags of those names.
+    the reference. `max_new_tokens`, `engine`, `swap`, `vllm`, `vllm_image` and `stall_timeout` are the flags of
+    those names.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """The default recipe, as TRL's configuration."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -50,6 +51,12 @@ def training_arguments(settings: Settings, dtype: torch.dtype, pack_length: int)
     if arguments.n_gpu > 1:
         arguments._n_gpu = 1  # Train on the first visible GPU, where Trainer would try DataParallel.
     return arguments
+
+
+def forget_earlier_optimizers() -> None:
+    """bitsandbytes keeps 32-bit overrides by a parameter's position, and would apply the last model's to this one."""
+    if optimizers := sys.modules.get("bitsandbytes.optim"):
+        optimizers.GlobalOptimManager.get_instance().initialize()
 
 
 def _try_schedule(arguments: SFTConfig) -> None:

@@ -153,6 +153,12 @@ def test_a_diverged_model_is_neither_scored_nor_kept(job, tmp_path):
     assert not [*tmp_path.glob("run/checkpoint-*"), *tmp_path.glob("run/best")]
 
 
+def test_a_run_does_not_inherit_the_last_ones_32_bit_optimizer_state(job):
+    job(name="all_weights")
+    state = torch.load(job(lora=64)["output_dir"] / "checkpoint-4/optimizer.pt")["state"]
+    assert {part["state1"].dtype for part in state[0].values() if isinstance(part, dict)} == {torch.uint8}
+
+
 def test_packing_fills_its_packs(job, tmp_path):
     job(trainer={"packing": True}, max_steps=None)
     assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-1"]
