@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import psutil
 from huggingface_hub import constants
 
 from sft.doctor.finding import Finding, failure, ok, warning
+from sft.training.host_memory import memory_limit
 
 
 @dataclass(frozen=True)
@@ -54,22 +54,6 @@ def check_ram(need: Need | None, root: Path = Path("/")) -> Finding:
         return _judge("RAM", fact, limit, min(limit, free), need, remedy)
     fact = f"{_size(free)} of {_size(machine.total)} are free"
     return _judge("RAM", fact, machine.total, free, need, "Close other programs, or use --lora or a smaller model.")
-
-
-def memory_limit(root: Path) -> int | None:
-    """The tightest limit on this process's control group, or on one above it. /proc/meminfo shows the host's."""
-    limits = []
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            file = "memory.limit_in_bytes" if controllers else "memory.max"
-            group = Path(name.lstrip("/"))
-            for level in [group, *group.parents]:
-                with suppress(OSError, ValueError):  # No limit reads `max`.
-                    limits.append(int((root / "sys/fs/cgroup" / controllers / level / file).read_text()))
-    return min(limits, default=None)
 
 
 def nearest_existing(path: Path) -> Path:
