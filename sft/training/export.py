@@ -17,7 +17,7 @@ from sft.data.rendering import Renderer
 from sft.engine.handover import checksum_of, summed, write_bucket
 from sft.engine.inside.checksum import Checksum
 from sft.engine.interface import Bucket
-from sft.training.weights import plain_model, tied_copies, weight_stream
+from sft.training.weights import plain_model, tied_copies
 
 
 def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
@@ -48,12 +48,6 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 
-def write_model(model: Any, renderer: Renderer, folder: Path) -> str:
-    """Returns the checksum of the weights written."""
-    write_description(model, renderer, folder)
-    return write_weights(weight_stream(model), folder)
-
-
 def link_weights(source: Path, folder: Path) -> str:
     """Give `folder` the weights that `write_weights` put in `source`, in no more disk. Returns their checksum."""
     for path in source.glob("model*.safetensors*"):
@@ -65,6 +59,7 @@ def link_weights(source: Path, folder: Path) -> str:
 
 
 def write_weights(weights: Iterable[Bucket], folder: Path) -> str:
+    """Returns their checksum."""
     checksum = Checksum()
     shards: dict[str, str] = {}
     size = 0

@@ -68,11 +68,11 @@ def test_a_checkpoint_loads_whole_even_where_its_names_are_not_the_live_ones(kin
         (GPT2Config, {}),
     ],
 )
-def test_a_merged_export_gives_the_live_logits_and_leaves_the_live_weights(kind, options, tmp_path, monkeypatch):
+def test_a_merged_export_gives_the_live_logits_and_leaves_the_live_weights(kind, options, tmp_path):
     model = adapted(tiny.model(kind=kind), **options)
     before = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(export, "weight_stream", lambda model: weight_stream(model, 100_000))
-    export.write_model(model, Renderer(tiny.tokenizer()), tmp_path)
+    export.write_description(model, Renderer(tiny.tokenizer()), tmp_path)
+    export.write_weights(weight_stream(model, 100_000), tmp_path)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(reloaded(TOKENS).logits, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
     assert tiny.same_weights(before, model.state_dict())

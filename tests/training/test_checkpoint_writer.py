@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 
-from sft.training.checkpoints import CheckpointWriter
+from sft.training.checkpoint_writer import CheckpointWriter
 
 
 def test_a_background_save_owns_its_snapshot_and_appears_only_when_whole(tmp_path):

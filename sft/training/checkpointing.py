@@ -1,0 +1,105 @@
+"""TRL's trainer, with checkpoints that are atomic and that the run folder keeps or deletes."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+
+from sft.data.rendering import Renderer
+from sft.engine.interface import Bucket
+from sft.run.folder import RunFolder
+from sft.run.selection import Selection
+from sft.training.checkpoint_writer import CheckpointWriter
+from sft.training.export import write_description, write_weights
+from sft.training.fast.trainer import FastTrainer
+from sft.training.host_memory import spare_ram
+from sft.training.memory import Footprint
+from sft.training.model import load_checkpoint
+from sft.training.weights import weight_stream
+
+
+class CheckpointingTrainer(FastTrainer):
+    """Train inside `checkpointing`."""
+
+    may_save_in_background = False
+    _staging: Path | None = None
+
+    @cached_property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(self.args.output_dir))
+
+    @contextmanager
+    def checkpointing(self, renderer: Renderer, selection: Selection) -> Iterator[None]:
+        """Inside, `args` is a copy. On leaving, every checkpoint is on disk."""
+        given = self.args
+        self._renderer, self._selection, self._keep = renderer, selection, given.save_total_limit
+        self._saved = set(self.run.checkpoints())
+        self._writer = CheckpointWriter(self.may_save_in_background and self._snapshot_fits())
+        self.args = copy.copy(given)
+        self.args.save_total_limit = None  # Trainer would delete checkpoints by its own idea of the best.
+        try:
+            with closing(self._writer):
+                yield
+        finally:
+            self.args = given
+
+    def _snapshot_fits(self) -> bool:
+        """Beside the memory that parking may take. An adapter is saved too quickly to need one."""
+        footprint = Footprint.of(self.model, self.args.optim, self.model.dtype.itemsize)
+        return not isinstance(self.model, PeftModel) and 3 * (footprint.weights + footprint.optimizer) < spare_ram()
+
+    def _settle(self) -> None:
+        self.run.settle(self._selection, self._keep)
+
+    # What follows replaces private methods of Trainer.
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step = self.state.global_step
+        if step not in self._saved:
+            self._saved.add(step)
+            token, self.args.hub_token = self.args.hub_token, None  # Trainer pickles its arguments.
+            try:
+                with self._writer.writing(self.run.checkpoint(step)) as partial:
+                    self._staging = partial.with_name(f"{partial.name}-parent")
+                    Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
+                    (self._staging / self.run.checkpoint(step).name).rename(partial)
+                    self._staging.rmdir()
+            finally:
+                self.args.hub_token, self._staging = token, None
+            self._writer.then(self._settle)
+            if self.args.push_to_hub:
+                self._writer.wait()
+                super()._push_from_checkpoint(str(self.run.checkpoint(step)))
+        if self.control.should_save:  # Callbacks are about to be told that it is there.
+            self._writer.wait()
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if not self._staging or not output_dir or isinstance(self.model, PeftModel):
+            return super()._save(output_dir, state_dict)
+        write_description(self.model, self._renderer, Path(output_dir))
+        torch.save(self.args, Path(output_dir, TRAINING_ARGS_NAME))
+        weights: Iterable[Bucket] = weight_stream(self.model)
+        if self._writer.background:
+            weights = [self._writer.snapshot(bucket) for bucket in weights]
+        self._writer.later(lambda folder: write_weights(weights, folder))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        state = self._writer.snapshot(self.optimizer.state_dict())
+        self._writer.later(lambda folder: torch.save(state, folder / OPTIMIZER_NAME))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Trainer calls this before the weights are written, so `_save_checkpoint` pushes afterwards."""
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or self.run.path)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        load_checkpoint(self.model, Path(resume_from_checkpoint))
