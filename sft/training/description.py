@@ -20,6 +20,7 @@ _UNLIMITED = 2**31
 @dataclass(frozen=True)
 class ModelDescription:
     base: str
+    base_commit: str | None
     adapter: str | None
     config: Any
     tokenizer: Any
@@ -41,6 +42,8 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
         pinned = revision if not adapter_file and not Path(base).is_dir() else None
         options = {"trust_remote_code": settings.trust_remote_code, "revision": pinned}
         config = AutoConfig.from_pretrained(base, **options)
+        # The Hub's cache keeps a file in a folder named for its commit.
+        commit = None if Path(base).is_dir() else Path(cached_file(base, "config.json", revision=pinned)).parent.name
         own_tokenizer = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, **options)
     except InputError:
@@ -56,8 +59,10 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
     if settings.yarn_factor:
         _stretch(config.get_text_config(), settings.yarn_factor, settings.yarn_original_length)
         tokenizer.model_max_length = max(tokenizer.model_max_length, context_of(config))
-    identity = _folder_hash(Path(name)) if Path(name).is_dir() else str(config._commit_hash)
-    return ModelDescription(base, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity)
+    identity = _folder_hash(Path(name)) if Path(name).is_dir() else str(commit)
+    return ModelDescription(
+        base, commit, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity
+    )
 
 
 def stop_ids_of(config: Any) -> list[int]:

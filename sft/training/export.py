@@ -41,7 +41,7 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json")
 
     if config.get_text_config() is not config:  # vLLM wants a vision model's processor even for text.
-        for path in _processor_files(plain.name_or_path, config._commit_hash):
+        for path in _processor_files(plain.name_or_path):
             shutil.copyfile(path, folder / path.name)
     renderer.tokenizer.save_pretrained(folder)
     if template := renderer.serving_template():
@@ -77,9 +77,9 @@ def write_weights(weights: Iterable[Bucket], folder: Path) -> str:
 
 
 @cache
-def _processor_files(source: str, revision: str | None) -> list[Path]:
+def _processor_files(source: str) -> list[Path]:
     found = []
     for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
         with suppress(OSError, ValueError):  # A model has some of them, and one made in memory has none.
-            found.append(Path(cached_file(source, name, revision=revision)))
+            found.append(Path(cached_file(source, name)))
     return found

@@ -33,7 +33,7 @@ def load_model(
             AutoModelForCausalLM,
             description.base,
             config=description.config,
-            revision=description.config._commit_hash,
+            revision=description.base_commit,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             **({"quantization_config": four_bits, "device_map": device} if quantized else {}),

@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -126,3 +127,18 @@ def test_a_vision_models_processor_goes_with_it(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     export.write_description(model, Renderer(tiny.tokenizer()), tmp_path / "out")
     assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+def test_a_hub_model_is_known_by_its_commit_and_stays_at_it(model_dir, tmp_path, monkeypatch):
+    repository, old, new = tmp_path / "models--owner--tiny", "a" * 40, "b" * 40
+    for commit in (old, new):
+        shutil.copytree(model_dir, repository / "snapshots" / commit)
+    tiny.model(seed=9).save_pretrained(repository / "snapshots" / new)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(new)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    settings = ModelSettings(model="owner/tiny")
+    assert describe(settings).revision == new
+    resumed = describe(settings, revision=old)
+    assert resumed.revision == old
+    assert tiny.same_weights(load_model(resumed, torch.float32, False).state_dict(), tiny.model().state_dict())
