@@ -31,7 +31,10 @@ class Preparation:
     step: StepPlan
     swap: Plan | None
     """None for the embedded engine."""
-    graphs: bool
+
+    @property
+    def graphs(self) -> bool:
+        return self.swap is not None and self.swap.keeps_graphs
 
     def describe_step(self) -> str:
         return f"Step: {self.step}{', replayed as CUDA graphs' if self.graphs else ''}."
@@ -65,6 +68,4 @@ def prepare(
     # Graphs keep their gradients and activations through a swap.
     kept = step.peak - footprint.weights - footprint.optimizer if graphs else 0
     swap = plan_swap(settings.swap, footprint, exam, gpu, step.peak, kept) if uses_vllm else None
-    return Preparation(
-        renderer, columns, exam, dtype, arguments, footprint, step, swap, bool(swap and swap.keeps_graphs)
-    )
+    return Preparation(renderer, columns, exam, dtype, arguments, footprint, step, swap)

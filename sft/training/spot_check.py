@@ -8,17 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sft.engine.interface import Answer, Questions
 from sft.errors import EngineError
+from sft.training.attention import without_cudnn
 from sft.training.weights import plain_model
 
 _TOKENS = 32
 _TOLERANCE = 0.2
 """On a scale from the trainer's favourite token (0) to an average one (1). Rounding stays near 0."""
-# cuDNN would build a graph for each new length, which takes longer than the whole swap.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.no_grad()
@@ -28,7 +26,7 @@ def spot_check(model: Any, questions: Questions, answers: Sequence[Answer]) -> N
     plain = plain_model(model)
     inputs = torch.tensor([questions.prompts[index] + tokens], device=plain.device)
     can_skip = "logits_to_keep" in inspect.signature(type(plain).forward).parameters
-    with sdpa_kernel(_BACKENDS):
+    with without_cudnn():
         output = plain(
             input_ids=inputs[:, :-1], use_cache=False, **({"logits_to_keep": len(tokens)} if can_skip else {})
         )

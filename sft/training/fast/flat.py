@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 
 from sft.data.examples import NO_LOSS
+from sft.training.attention import without_cudnn
 from sft.training.fast.passes import POSITIONS, STEP_TARGETS, TARGETS, TOKENS
 from sft.training.weights import plain_model
 
@@ -25,8 +25,6 @@ _CHANGES_THE_STEP = [
     "torch_compile",
     "use_liger_kernel",
 ]
-# Not cuDNN, which builds a graph for each new length. Flash is the one that takes a mask on a CPU.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def why_not_flat(config: Any, arguments: Any, longest_row: int) -> str | None:
@@ -54,7 +52,7 @@ def forward_backward(model: Any, lines: torch.Tensor) -> torch.Tensor:
     own_row_so_far = (row[:, None] == row[None, :]).tril()
     mask = torch.zeros_like(own_row_so_far, dtype=plain.dtype).masked_fill_(~own_row_so_far, -torch.inf)
     mixed = lines.is_cuda and plain.dtype == torch.bfloat16
-    with torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False), sdpa_kernel(_BACKENDS):
+    with torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False), without_cudnn():
         hidden = plain.base_model(
             input_ids=lines[TOKENS][None],
             position_ids=lines[POSITIONS][None],
