@@ -34,8 +34,8 @@ def parser(description):
 def load_gsm8k(flags):
     """The training rows, the test rows, and their renderer."""
     files = {"dataset": f"{flags.gsm8k}/train.jsonl", "eval_dataset": f"{flags.gsm8k}/test.jsonl"}
-    train, test = load_rows(DataSettings(**files, prompt_key="question", res_key="answer"))
-    return train, test, Renderer(AutoTokenizer.from_pretrained(flags.tokenizer))
+    splits = load_rows(DataSettings(**files, prompt_key="question", res_key="answer"))
+    return splits.training, splits.evaluation, Renderer(AutoTokenizer.from_pretrained(flags.tokenizer))
 
 
 def random_model(shape=QWEN3_4B):

@@ -17,6 +17,7 @@ from sft.settings import Settings, resolve
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name
 from sft.settings.doctor import DoctorSettings
+from sft.settings.inspect import InspectSettings
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Command:
 
 COMMANDS = {
     "train": Command("Fine-tune, score as it goes, keep the best. Run it again to resume.", Settings),
-    "inspect": Command("Show what train would do with these flags, without loading weights.", Settings),
+    "inspect": Command("Show what train would do with these flags, without loading weights.", InspectSettings),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora", "qlora"}

@@ -28,6 +28,8 @@ class Exam:
     reference_lengths: list[int]
     max_new_tokens: int
     context: int
+    rows: Sequence[Row] = ()
+    """What the lists above were made from, in their order."""
 
     @property
     def limits(self) -> list[int]:
@@ -56,7 +58,7 @@ def make_exam(rows: Sequence[Row], renderer: Renderer, context: int, max_new_tok
             beyond[0].where,
         )
     prompts = [tokens.prompt for tokens in rendered]
-    return Exam([row.id for row in rows], prompts, [row.answer for row in rows], lengths, limit, context)
+    return Exam([row.id for row in rows], prompts, [row.answer for row in rows], lengths, limit, context, rows)
 
 
 def fingerprint(*sets: Sequence[Row]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sft.data.records import Number, Record
@@ -19,6 +19,10 @@ class Row:
     prompt: list[Message]
     """The turns before the answer."""
     answer: str
+    set: str = "eval"
+    """For an evaluation row, the name of its set."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The row as the file has it, in JSON's types, for scorers."""
 
 
 def to_rows(records: Sequence[Record], settings: DataSettings) -> list[Row]:

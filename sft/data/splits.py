@@ -4,7 +4,10 @@ import json
 import logging
 import random
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from sft.data.examples import fingerprint
 from sft.data.rows import Row, to_rows
 from sft.data.sources import read_splits
 from sft.errors import InputError
@@ -16,8 +19,17 @@ HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 2000
 
 
-def load_rows(settings: DataSettings) -> tuple[list[Row], list[Row]]:
-    """The training rows and the evaluation rows."""
+@dataclass(frozen=True)
+class Splits:
+    training: Sequence[Row]
+    evaluation: Sequence[Row]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.training, self.evaluation)
+
+
+def load_rows(settings: DataSettings) -> Splits:
     splits = read_splits(settings.dataset)
     if "train" not in splits:
         raise InputError(f"{settings.dataset} has no training rows. Add some, or call their split 'train'.")
@@ -38,7 +50,7 @@ def load_rows(settings: DataSettings) -> tuple[list[Row], list[Row]]:
         evaluation = [evaluation[index] for index in sorted(chosen)]
     logger.info("%d training rows; %d evaluation rows (%s).", len(train), len(evaluation), origin)
     _report_overlap(train, evaluation)
-    return train, evaluation
+    return Splits(train, evaluation)
 
 
 def hold_out(rows: list[Row], seed: int) -> tuple[list[Row], list[Row]]:

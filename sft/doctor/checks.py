@@ -18,6 +18,7 @@ from sft.engine.server import Place
 from sft.errors import InputError
 from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
+from sft.training.execution import Execution
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +34,11 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield from check_engine(settings, settings.run_path)
 
 
-def before_training(settings: Settings, description: ModelDescription, place: Place | None, exchange: Path) -> None:
+def before_training(
+    settings: Settings, description: ModelDescription, execution: Execution, place: Place | None, exchange: Path
+) -> None:
     """Call with the run folder claimed, before the weights load. The first failure is an `InputError`."""
-    _heed(_quick(settings, Sizes.of(settings, description, _optim(settings))))
+    _heed(_quick(settings, Sizes.given(execution.footprint, description)))
     if isinstance(place, Siblings):
         place.prepare(exchange)
         _heed(check_image(place))

@@ -31,8 +31,11 @@ class Sizes:
     def of(cls, settings: Settings, description: ModelDescription, optim: str) -> "Sizes":
         dtype = training_dtype()
         model = model_without_weights(description, settings, dtype)
-        footprint = Footprint.of(model, optim, dtype.itemsize, quantized=bool(settings.qlora))
-        whole = footprint.engine_weights
+        return cls.given(Footprint.of(model, optim, dtype.itemsize, quantized=bool(settings.qlora)), description)
+
+    @classmethod
+    def given(cls, footprint: Footprint, description: ModelDescription) -> "Sizes":
+        dtype, whole = training_dtype(), footprint.engine_weights
         published = whole * (description.config.dtype or dtype).itemsize // dtype.itemsize
         hub_id = None if Path(description.base).is_dir() else description.base
         return cls(footprint.weights, footprint.gradients, footprint.optimizer, whole, published, hub_id)

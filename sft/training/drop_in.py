@@ -22,7 +22,8 @@ from sft.scoring.loading import load_score_function
 from sft.scoring.scorer import ScoreFunction, Scorer, name_of
 from sft.settings import EngineSettings, EvaluationSettings, resolve
 from sft.training.description import context_of, stop_ids_of
-from sft.training.trainer import EvaluatingTrainer, Examiner
+from sft.training.evaluator import Examiner
+from sft.training.trainer import EvaluatingTrainer
 
 logger = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,12 @@ from sft.data.examples import Exam
 from sft.data.rendering import Renderer
 from sft.engine.embedded import TransformersEngine
 from sft.engine.interface import Answer, Engine, Questions
+from sft.engine.server import Place
 from sft.errors import EngineError, ScorerError
 from sft.run.evaluation import AnsweredRow, Evaluation
+from sft.run.selection import Selection
 from sft.scoring.scorer import Scorer
+from sft.settings import EngineSettings
 from sft.training.stopwatch import Stopwatch
 from sft.training.swap import Swap
 from sft.training.weights import plain_model, weight_stream
@@ -30,17 +34,24 @@ def swap_seconds(seconds: dict[str, float]) -> float:
     return sum(spent for phase, spent in seconds.items() if phase not in _NOT_THE_SWAP)
 
 
+@dataclass(frozen=True)
+class Examiner:
+    """What is asked, who answers, and how it is graded."""
+
+    exam: Exam
+    renderer: Renderer
+    scorer: Scorer
+    selection: Selection
+    place: Place | None
+    engine: EngineSettings
+
+
 class Evaluator:
-    def __init__(self, model: Any, exam: Exam, renderer: Renderer, scorer: Scorer, swap: Swap | None) -> None:
+    def __init__(self, model: Any, examiner: Examiner, swap: Swap | None) -> None:
         """Without a `swap`, the embedded engine answers."""
-        self._model, self._exam, self._renderer, self._scorer, self._swap = (
-            model,
-            exam,
-            renderer,
-            scorer,
-            swap,
-        )
-        self._questions = Questions(exam.prompts, exam.limits, renderer.stop_ids)
+        self._model, self._swap = model, swap
+        self._exam, self._renderer, self._scorer = examiner.exam, examiner.renderer, examiner.scorer
+        self._questions = Questions(self._exam.prompts, self._exam.limits, self._renderer.stop_ids)
 
     def evaluate(self, step: int, optimizer: Any, save: Callable[[Evaluation], None]) -> Evaluation:
         """The answers are saved before they are scored, so a failing scorer loses nothing."""

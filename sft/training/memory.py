@@ -49,8 +49,8 @@ class Footprint:
     vocabulary: int
 
     @classmethod
-    def of(cls, model: Any, optim: str, engine_itemsize: int, quantized: bool = False) -> "Footprint":
-        """`quantized` is for a model that has yet to be loaded in 4 bits."""
+    def of(cls, model: Any, optim: str | None, engine_itemsize: int, quantized: bool = False) -> "Footprint":
+        """`optim` is None for a model that is not trained. `quantized` is for one yet to be loaded in 4 bits."""
         config, itemsize = copy.copy(model.config.get_text_config()), model.dtype.itemsize
         config.allow_global_per_layer_attribute_access = True  # Where layers differ, the usual one will do.
         hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
@@ -58,9 +58,9 @@ class Footprint:
         key_width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
         mlp = getattr(config, "intermediate_size", None)
         mlp = max(mlp) if isinstance(mlp, list) else mlp or 4 * hidden
-        trained = [p for p in model.parameters() if p.requires_grad]
+        trained = [p for p in model.parameters() if p.requires_grad and optim]
         gradients = sum(p.nbytes for p in trained)
-        if "8bit" in optim:  # Trainer keeps the embeddings' state in 32 bits.
+        if optim and "8bit" in optim:  # Trainer keeps the embeddings' state in 32 bits.
             embeddings = sum(p.numel() for p in model.get_input_embeddings().parameters() if p.requires_grad)
             optimizer = int(2.04 * sum(p.numel() for p in trained)) + 6 * embeddings
         else:

@@ -1,7 +1,7 @@
 """TRL's trainer, evaluating by generation."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,39 +9,22 @@ import torch
 from transformers import Trainer
 
 from sft.data.examples import Exam
-from sft.data.rendering import Renderer
-from sft.engine.server import Place
 from sft.errors import InputError, TrainingError
 from sft.run.evaluation import Evaluation
-from sft.run.selection import Selection
-from sft.scoring.scorer import Scorer
-from sft.settings import EngineSettings
 from sft.training.best import write_best
 from sft.training.checkpointing import CheckpointingTrainer
-from sft.training.evaluator import Evaluator
-from sft.training.memory import Footprint, Plan, measure_gpu, plan_swap
+from sft.training.evaluator import Evaluator, Examiner
+from sft.training.lending import swap_for
 from sft.training.model import load_checkpoint
 from sft.training.swap import Swap
 from sft.training.weights import refuse_unmergeable
-
-
-@dataclass(frozen=True)
-class Examiner:
-    """What is asked, who answers, and how it is graded."""
-
-    exam: Exam
-    renderer: Renderer
-    scorer: Scorer
-    selection: Selection
-    place: Place | None
-    engine: EngineSettings
 
 
 class EvaluatingTrainer(CheckpointingTrainer):
     """Set `examiner` and claim the run folder before training."""
 
     examiner: Examiner
-    swap_plan: Plan | None = None
+    swap: Swap | None = None
     """Made when the engine is first needed, unless given."""
     args: Any
     control: Any
@@ -94,25 +77,10 @@ class EvaluatingTrainer(CheckpointingTrainer):
         return metrics
 
     def _make_evaluator(self, exam: Exam) -> Evaluator:
-        examiner, swap = self.examiner, None
-        if examiner.place:
-            dtype = torch.bfloat16 if self.args.bf16 and self.model.device.type == "cuda" else self.model.dtype
-            plan = self.swap_plan or self._plan_swap(exam, dtype)
-            swap = Swap(self.model, examiner.renderer, plan, dtype, examiner.place, self.run, examiner.engine)
-        return Evaluator(self.model, exam, examiner.renderer, examiner.scorer, swap)
-
-    def _plan_swap(self, exam: Exam, dtype: torch.dtype) -> Plan:
-        footprint = Footprint.of(self.model, self.args.optim, dtype.itemsize)
-        tokens = self.args.per_device_train_batch_size * self._longest_row()
-        peak = footprint.training(tokens, self.args.gradient_checkpointing)
-        return plan_swap(self.examiner.engine.swap, footprint, exam, measure_gpu(self.model.device), peak)
-
-    def _longest_row(self) -> int:
-        rows = self.train_dataset
-        if not hasattr(rows, "__len__") or "input_ids" not in rows.column_names:
-            return self.args.max_length or 1024
-        batches = rows.select_columns("input_ids").with_format("arrow").iter(100_000)
-        return max(max(batch["input_ids"].combine_chunks().value_lengths().to_pylist()) for batch in batches)
+        examiner, swap = replace(self.examiner, exam=exam), self.swap
+        if examiner.place and not swap:
+            swap = swap_for(self.model, examiner.renderer, exam, examiner.place, self.run, examiner.engine, self)
+        return Evaluator(self.model, examiner, swap)
 
     # What follows replaces private methods of Trainer.
 

@@ -19,7 +19,10 @@ def load(tmp_path):
     def load(content, name="d.json", **flags):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         sides = load_rows(DataSettings(dataset=tmp_path / name, **flags))
-        return [[(row.id, row.prompt[-1]["content"], row.answer) for row in side] for side in sides]
+        return [
+            [(row.id, row.prompt[-1]["content"], row.answer) for row in side]
+            for side in (sides.training, sides.evaluation)
+        ]
 
     return load
 
@@ -52,7 +55,7 @@ def test_a_hub_dataset_gives_its_test_split_else_validation_else_a_tenth(monkeyp
     parts = {"train": ROWS[:10], "test": ROWS[10:13], "validation": ROWS[13:17]}
     hub = {"owner/name": {name: datasets.Dataset.from_list(parts[name]) for name in ["train", *splits]}}
     monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
-    assert len(load_rows(DataSettings(dataset="owner/name"))[1]) == count
+    assert len(load_rows(DataSettings(dataset="owner/name")).evaluation) == count
 
 
 def test_answers_that_are_not_text_keep_their_spelling(load):

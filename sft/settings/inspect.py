@@ -1,0 +1,5 @@
+from sft.settings import Settings
+
+
+class InspectSettings(Settings):
+    pass
