@@ -65,7 +65,7 @@ def fingerprint(*sets: Sequence[Row]) -> str:
     digest = hashlib.sha256()
     for number, rows in enumerate(sets):
         for row in rows:
-            digest.update(json.dumps([number, row.id, row.prompt, row.answer]).encode())
+            digest.update(json.dumps([number, row.set, row.id, row.prompt, row.answer]).encode())
     return digest.hexdigest()
 
 

@@ -38,7 +38,8 @@ def to_rows(records: Sequence[Record], settings: DataSettings) -> list[Row]:
         answer = _required(record, settings.res_key, "--res_key")
         identifier = record.columns.get(_column(record, "id"))
         key = record.key if identifier is None else _text(identifier, record)
-        rows.append(Row(key, record.where, [*system, {"role": "user", "content": prompt}], answer))
+        turns = [*system, {"role": "user", "content": prompt}]
+        rows.append(Row(key, record.where, turns, answer, columns=json.loads(json.dumps(record.columns, default=str))))
     return rows
 
 

@@ -5,7 +5,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sft.data.examples import fingerprint
 from sft.data.rows import Row, to_rows
@@ -34,23 +34,29 @@ def load_rows(settings: DataSettings) -> Splits:
     if "train" not in splits:
         raise InputError(f"{settings.dataset} has no training rows. Add some, or call their split 'train'.")
     train = to_rows(splits.pop("train"), settings)
-    if settings.eval_dataset:
-        splits = read_splits(settings.eval_dataset)
-        if not splits:
-            raise InputError(f"{settings.eval_dataset} has no rows to evaluate on. Add some.")
-    if name := next((name for name in ("test", "validation", "train") if name in splits), None):
-        evaluation = to_rows(splits[name], settings)
-        origin = settings.eval_dataset if name == "train" else f"the {name} split"
-    else:
-        train, evaluation = hold_out(train, settings.seed)
-        origin = f"held out with seed {settings.seed}"
-    if settings.eval_rows and settings.eval_rows < len(evaluation):
-        chosen = random.Random(settings.seed).sample(range(len(evaluation)), settings.eval_rows)
-        origin = f"sampled from {len(evaluation)}, {origin}"
-        evaluation = [evaluation[index] for index in sorted(chosen)]
-    logger.info("%d training rows; %d evaluation rows (%s).", len(train), len(evaluation), origin)
+    sets: dict[str, list[Row]] = {}
+    given = {"eval": settings.eval_dataset} if isinstance(settings.eval_dataset, str) else settings.eval_dataset
+    for name, found in ({name: read_splits(source) for name, source in given.items()} if given else {}).items():
+        if not found:
+            raise InputError(f"--eval_dataset: the set {name!r} has no rows to evaluate on. Add some.")
+        sets[name] = to_rows(found.get("test") or found.get("validation") or found["train"], settings)
+    if not sets and splits:
+        sets["eval"] = to_rows(splits.get("test") or splits["validation"], settings)
+    elif not sets:
+        train, sets["eval"] = hold_out(train, settings.seed)
+    evaluation = [row for name, rows in sets.items() for row in _sample(name, rows, settings)]
+    logger.info("%d training rows; %d evaluation rows.", len(train), len(evaluation))
     _report_overlap(train, evaluation)
     return Splits(train, evaluation)
+
+
+def _sample(name: str, rows: list[Row], settings: DataSettings) -> list[Row]:
+    first: dict[str, Row] = {}
+    for row in rows:
+        if first.setdefault(row.id, row) is not row:
+            raise InputError(f"{row.where} has the id {row.id!r}, as has {first[row.id].where}. Make them differ.")
+    chosen = random.Random(settings.seed).sample(range(len(rows)), min(settings.eval_rows or len(rows), len(rows)))
+    return [replace(rows[index], set=name) for index in sorted(chosen)]
 
 
 def hold_out(rows: list[Row], seed: int) -> tuple[list[Row], list[Row]]:

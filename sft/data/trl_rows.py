@@ -1,5 +1,6 @@
 """Evaluation rows from a dataset in one of TRL's formats."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,7 +33,8 @@ def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
                 f"{where} has no answer to score against. Give `prompt` and `completion`, "
                 "or `messages` that end with the assistant's text."
             )
-        rows.append(Row(str(example.get("id", number)), where, turns[:-1], turns[-1]["content"]))
+        columns = json.loads(json.dumps(example, default=str))
+        rows.append(Row(str(example.get("id", number)), where, turns[:-1], turns[-1]["content"], columns=columns))
         kinds.add(plain)
     if len(kinds) != 1:
         raise InputError("eval_dataset must have rows, and all of them plain text or all conversations.")

@@ -1,6 +1,12 @@
-from pydantic import Field, PositiveInt
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveInt, field_validator
 
 from sft.settings.base import Group, Location
+
+_SET_NAME = r"\w[\w-]*"
 
 
 class DataSettings(Group):
@@ -9,8 +15,9 @@ class DataSettings(Group):
     dataset: Location
     """A JSON or JSON Lines file, or a Hub id (owner/name, or owner/name:subset)."""
 
-    eval_dataset: Location | None = None
-    """Rows to evaluate on. Default: the dataset's test split, else its validation split, else 10% of it."""
+    eval_dataset: Location | dict[str, Location] | None = None
+    """Rows to evaluate on, or several sets as NAME=FILE,NAME=FILE.
+    Default: the dataset's test split, else its validation split, else 10% of it."""
 
     prompt_key: str = "prompt"
     """The column that holds the prompt."""
@@ -25,7 +32,23 @@ class DataSettings(Group):
     """The most tokens in a row, prompt and answer together. Default: the model's context."""
 
     eval_rows: PositiveInt | None = None
-    """Evaluate on a seeded sample of this many rows. Default: all."""
+    """Evaluate on a seeded sample of this many rows of each set. Default: all."""
 
     seed: int = Field(3123, ge=0, lt=2**32)
     """Seeds the split, the order of the rows, dropout and new weights."""
+
+    @field_validator("eval_dataset", mode="before")
+    @classmethod
+    def _sets_have_names(cls, value: Any) -> Any:
+        if isinstance(value, str) and re.match(f"{_SET_NAME} *=", value) and not Path(value).exists():
+            parts = [part.partition("=") for part in re.split(f", *(?={_SET_NAME} *=)", value)]
+            value = {name.strip(): source.strip() for name, _, source in parts}
+            if len(value) < len(parts):
+                raise ValueError("two sets have one name. Give each its own")
+        if isinstance(value, dict | list):
+            sets = {str(name): source for name, source in value.items()} if isinstance(value, dict) else {}
+            named = all(re.fullmatch(_SET_NAME, name) for name in sets)
+            if not (sets and named and all(isinstance(source, str | Path) and source for source in sets.values())):
+                raise ValueError("give each set a name of letters, digits, _ and -, as in math=a.jsonl,chat=b.jsonl")
+            return sets
+        return value

@@ -121,3 +121,12 @@ def test_a_split_loses_no_row_and_shares_no_prompt(prompts, seed):
 def test_at_most_2000_rows_are_held_out():
     rows = [Row(str(n), "", [{"content": n}], "a") for n in range(25_000)]
     assert len(hold_out(rows, 0)[1]) == 2000
+
+
+def test_named_sets_are_sampled_one_by_one_and_keep_their_columns(tmp_path):
+    path = tmp_path / "d.json"
+    path.write_text(json.dumps([row | {"weight": 1.5} for row in ROWS]))
+    for sets in (f"a={path}, b={path}", {"a": path, "b": path}):
+        rows = load_rows(DataSettings(dataset=path, eval_dataset=sets, eval_rows=2)).evaluation
+        assert [row.set for row in rows] == ["a", "a", "b", "b"]
+        assert rows[0].columns == ROWS[int(rows[0].id[1:])] | {"weight": 1.5}
