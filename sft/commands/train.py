@@ -1,6 +1,7 @@
 """`sft train`."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from sft.commands.grading import examiner_for, grading
@@ -31,6 +32,7 @@ def train(settings: Settings, score_function: ScoreFunction | None = None) -> Ou
         folder.refuse_if_foreign()
         splits = load_rows(settings)
         scorer, selection = grading(settings, splits.evaluation, score_function)
+        selection = replace(selection, patience=settings.patience)
         revisions = {"data": splits.fingerprint}
         refuse_changes(folder, settings.model_dump(mode="json"), revisions)
         _train(settings, folder, splits, scorer, selection, revisions)
@@ -52,6 +54,7 @@ def _train(
     from sft.engine.docker.ownership import handed_back
     from sft.engine.places import choose_place
     from sft.training.description import describe
+    from sft.training.row_order import Origins
 
     recorded = folder.record().get("revisions", {}).get("model") if folder.checkpoints() else None
     description = describe(settings, recorded)
@@ -74,4 +77,5 @@ def _train(
                 logger.info("Resuming from step %d.", newest)
             examiner = examiner_for(settings, plan.exam, plan.renderer, scorer, selection, place)
             with assembled(settings, description, plan, examiner) as trainer:
+                trainer.origins = Origins(plan.dataset, plan.origin)
                 trainer.train(folder.checkpoint(newest) if newest else None)

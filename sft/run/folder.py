@@ -26,6 +26,7 @@ class RunFolder:
         self.path = path.absolute()
         self.best = self.path / "best"
         self.logs = self.path / "logs"
+        self.training_log = self.logs / "training.jsonl"
         self.exchange = self.path / ".exchange"
         """Shared with the engine while it runs."""
         self._record = self.path / "run.json"

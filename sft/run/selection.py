@@ -1,4 +1,4 @@
-"""Which step is best and which checkpoints stay: pure functions of the saved evaluations."""
+"""Which step is best, which checkpoints stay and when to stop: pure functions of the saved evaluations."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from sft.run.evaluation import Evaluation
 class Selection:
     metric: str = "final"
     lower_is_better: bool = False
+    patience: int | None = None
 
     def merits(self, evaluations: Iterable[Evaluation]) -> dict[int, float]:
         """The metric of each scored step, signed so that more is better."""
@@ -20,6 +21,11 @@ class Selection:
         """Step 0 is the baseline and never the best. A tie goes to the later step."""
         ranked = [(merit, step) for step, merit in self.merits(evaluations).items() if step > 0]
         return max(ranked)[1] if ranked else None
+
+    def out_of_patience(self, evaluations: Iterable[Evaluation]) -> bool:
+        """A tie is no gain. Neither the baseline nor a step without a score counts."""
+        merits = [merit for step, merit in sorted(self.merits(evaluations).items()) if step > 0]
+        return bool(self.patience and merits and len(merits) - 1 - merits.index(max(merits)) >= self.patience)
 
     def expendable(self, checkpoints: Sequence[int], evaluations: Sequence[Evaluation], keep: int) -> list[int]:
         """The checkpoints that are not the best, not among the `keep` newest, and not waiting for a score."""

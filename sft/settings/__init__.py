@@ -8,6 +8,7 @@ from sft.settings.engine import EngineSettings
 from sft.settings.evaluation import EvaluationSettings
 from sft.settings.model import ModelSettings
 from sft.settings.recipe import RecipeSettings
+from sft.settings.stopping import StoppingSettings
 
 __all__ = [
     "DataSettings",
@@ -20,7 +21,7 @@ __all__ = [
 ]
 
 
-class Settings(ModelSettings, DataSettings, RecipeSettings, EvaluationSettings, EngineSettings):
+class Settings(ModelSettings, DataSettings, RecipeSettings, EvaluationSettings, StoppingSettings, EngineSettings):
     @property
     def run_path(self) -> Path:
         default = f"{Path(self.dataset).absolute().stem}_{Path(self.model).absolute().name}"

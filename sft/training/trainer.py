@@ -1,33 +1,35 @@
 """TRL's trainer, evaluating by generation."""
 
+import logging
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer
 
 from sft.data.examples import Exam
-from sft.errors import InputError, TrainingError
+from sft.errors import InputError
 from sft.run.evaluation import Evaluation
 from sft.training.best import write_best
-from sft.training.checkpointing import CheckpointingTrainer
 from sft.training.evaluator import Evaluator, Examiner
 from sft.training.lending import swap_for
 from sft.training.model import load_checkpoint
+from sft.training.signals import Signals
 from sft.training.swap import Swap
+from sft.training.watching import WatchedTrainer
 from sft.training.weights import refuse_unmergeable
 
+logger = logging.getLogger(__name__)
 
-class EvaluatingTrainer(CheckpointingTrainer):
+
+class EvaluatingTrainer(WatchedTrainer):
     """Set `examiner` and claim the run folder before training."""
 
     examiner: Examiner
     swap: Swap | None = None
     """Made when the engine is first needed, unless given."""
     args: Any
-    control: Any
 
     def __init__(self, model: Any, args: Any, *more: Any, **options: Any) -> None:
         super().__init__(model, args, *more, **options)
@@ -37,7 +39,8 @@ class EvaluatingTrainer(CheckpointingTrainer):
         self._evaluator: Evaluator | None = None
 
     def train(self, resume_from_checkpoint: Path | None = None, **options: Any) -> Any:
-        with self.checkpointing(self.examiner.renderer, self.examiner.selection):
+        self._signals = Signals()
+        with self._signals.listening(), self.checkpointing(self.examiner.renderer, self.examiner.selection):
             if resume_from_checkpoint:
                 unscored = [self.run.checkpoint(e.step) for e in self.run.evaluations() if e.status != "scored"]
                 self.args.eval_on_start = resume_from_checkpoint.resolve() in map(Path.resolve, unscored)
@@ -54,19 +57,27 @@ class EvaluatingTrainer(CheckpointingTrainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         assert self._evaluator
         step = self.state.global_step
-        trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
-        if not torch.nn.utils.get_total_norm(trained, torch.inf).isfinite():
-            raise TrainingError(
-                f"Training diverged: the weights at step {step} are not finite. Start again with a lower learning "
-                f"rate. The checkpoints in {self.run.path} are from before that."
-            )
+        self._refuse_bad_weights()
         # The note comes first, so that a run resumed from the checkpoint knows that a score is owed.
         self.run.save(Evaluation(step=step, status="pending", error="the run ended during this evaluation"))
         if step:
             self._save_checkpoint(self.model, None)
-        evaluation = self._evaluator.evaluate(step, self.optimizer, self.run.save)
+        with self._signals.heeded():
+            evaluation = self._evaluator.evaluate(step, self.optimizer, self.run.save)
         self._writer.then(self._settle)
-        return self._publish(evaluation, metric_key_prefix)
+        metrics = self._publish(evaluation, metric_key_prefix)
+        self._stop_if_out_of_patience()
+        return metrics
+
+    def _stop_if_out_of_patience(self) -> None:
+        selection = self.examiner.selection
+        if selection.patience and not self.control.should_training_stop:
+            self.control.should_training_stop = selection.out_of_patience(self.run.evaluations())
+            if self.control.should_training_stop:
+                logger.info(
+                    "Stopping early at step %d of %d: %s is no better after --patience %d evaluations.",
+                    *(self.state.global_step, self.state.max_steps, selection.metric, selection.patience),
+                )
 
     def _publish(self, evaluation: Evaluation, prefix: str) -> dict[str, float]:
         metrics = {f"{prefix}_{key}": value for key, value in evaluation.metrics.items()}
@@ -85,6 +96,7 @@ class EvaluatingTrainer(CheckpointingTrainer):
     # What follows replaces private methods of Trainer.
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> None:
+        self._stop_if_out_of_patience()
         # Resumed at its last step, Trainer would take one more.
         if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
             super()._run_epoch(*arguments, **options)

@@ -1,0 +1,71 @@
+"""Ctrl-C and SIGTERM, put off until the run can stop without losing a step."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from sft.errors import Terminated, one_line
+
+logger = logging.getLogger(__name__)
+
+_ECHO_SECONDS = 1
+"""A wrapper, such as sudo or timeout, passes on a signal that the whole process group has just been sent."""
+
+
+class Signals:
+    """While `listening`, the first signal raises at once, unless `held`. A later Ctrl-C always does."""
+
+    def __init__(self) -> None:
+        self.held = False
+        self.received: int | None = None
+        self._received_at = 0.0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """On leaving, a signal that came goes to the handler that was there before."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        earlier: dict[int, Any] = {
+            number: signal.signal(number, self._receive)
+            for number in numbers
+            if signal.getsignal(number) not in (signal.SIG_IGN, None)
+        }
+        try:
+            yield
+        except Exception as error:
+            if self.received:
+                logger.warning("Stopping did not go cleanly: %s", one_line(error))
+            raise
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+            if self.received:
+                if callable(earlier[self.received]):
+                    earlier[self.received](self.received, None)
+                raise SystemExit(128 + self.received)
+
+    @contextmanager
+    def heeded(self) -> Iterator[None]:
+        """For work that can be dropped at any point."""
+        held, self.held = self.held, False
+        try:
+            self.raise_if_received()
+            yield
+        finally:
+            self.held = held
+
+    def raise_if_received(self) -> None:
+        if self.received:
+            raise KeyboardInterrupt if self.received == signal.SIGINT else Terminated
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+            if not self.held:
+                self.raise_if_received()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt
