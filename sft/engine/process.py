@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sft.engine.inside import guard
@@ -44,7 +44,8 @@ class ChildProcess:
             "--uds",
             str(self.socket),
         ]
-        with launch.log.open("ab") as log:
+        with ExitStack() as on_failure, launch.log.open("ab") as log:
+            on_failure.callback(self._private.close)
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", guard.__file__, str(self._private.path), *serve],
                 env=self._environment(executable, launch),
@@ -53,6 +54,7 @@ class ChildProcess:
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is for the trainer, which stops the engine in good order.
             )
+            on_failure.pop_all()
 
     def ended(self, wait: float) -> int | None:
         with suppress(subprocess.TimeoutExpired):

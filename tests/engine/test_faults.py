@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from sft.engine.inside import guard
 from sft.engine.interface import Questions
+from sft.engine.private import PrivateFolder
 from sft.errors import EngineError
 from sft.training.weights import weight_stream
 from tests.support import tiny
 from tests.support.engines import running
-from tests.support.mock_control import eventually
+from tests.support.mock_control import eventually, is_alive
 
 QUESTIONS = Questions([[5, 6, 7], [9, 9], [11]], [4] * 3, [0])
 
@@ -70,3 +72,12 @@ def test_the_engine_is_private_and_dies_with_an_owner_that_is_killed(mock_vllm, 
         assert len(mock_vllm.survivors()) == 2
         owner.kill()
         eventually(lambda: not mock_vllm.survivors() and not private.exists())
+
+
+def test_a_worker_that_left_the_process_group_is_ended_too(tmp_path):
+    private, note = PrivateFolder(tmp_path), tmp_path / "worker"
+    server = f"setsid sh -c 'sleep 3600 & echo $! > {note}; wait' & wait"
+    with subprocess.Popen([sys.executable, guard.__file__, private.path, "sh", "-c", server]):
+        eventually(lambda: note.exists() and note.read_text())
+        private.close()
+    assert not is_alive(int(note.read_text()))

@@ -38,11 +38,21 @@ def main(private: Path, command: list[str]) -> int:
     threading.Thread(target=kill_when_released, daemon=True).start()
     status = child.wait()
     kill()
-    with suppress(ChildProcessError):
-        while True:
-            os.waitpid(-child.pid, 0)
+    _end_descendants()
     shutil.rmtree(private, ignore_errors=True)
     return status if status >= 0 else 128 - status
+
+
+def _end_descendants() -> None:
+    """A worker may have left the group. Orphaned, it becomes this process's child, as its own children then do."""
+    with suppress(ChildProcessError):
+        while True:
+            for pid in [int(path.name) for path in Path("/proc").glob("[0-9]*")]:
+                with suppress(OSError):
+                    # Raises for any process that is not our own child.
+                    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                    os.kill(pid, signal.SIGKILL)
+            os.wait()
 
 
 if __name__ == "__main__":
