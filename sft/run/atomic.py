@@ -1,5 +1,6 @@
 """Writes that a reader, or a run resumed after a crash, sees whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -12,9 +13,12 @@ PARTIAL = ".partial-"
 
 
 def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False, default=str) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     with staged(path) as partial:
-        text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False, default=str)
-        partial.write_text(text + "\n", encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager
@@ -59,5 +63,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)

@@ -4,13 +4,14 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from sft.errors import InputError
 from sft.run import atomic
@@ -29,12 +30,15 @@ class RunFolder:
         self.training_log = self.logs / "training.jsonl"
         self.exchange = self.path / ".exchange"
         """Shared with the engine while it runs."""
+        self.row_marks = self.path / ".rows.json"
         self._record = self.path / "run.json"
         self._evaluations = self.path / "eval_steps"
         self._lock = self.path / ".lock"
 
     def refuse_if_foreign(self) -> None:
-        if self.path.is_file() or (self.path.is_dir() and not self.record() and any(self.path.glob("[!.]*"))):
+        # The root of a freshly made volume holds lost+found.
+        taken = self.path.is_dir() and any(path.name != "lost+found" for path in self.path.glob("[!.]*"))
+        if self.path.is_file() or (taken and not self.record()):
             raise InputError(f"{self.path} is not empty and is not a run of sft. Choose another --output_dir.")
 
     @contextmanager
@@ -49,8 +53,8 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Change --output_dir.") from None
         try:
-            atomic.sweep(self.path)
-            atomic.sweep(self._evaluations)
+            for folder in [self.path, self._evaluations, self.logs, *map(self.checkpoint, self.checkpoints())]:
+                atomic.sweep(folder)
             shutil.rmtree(self.exchange, ignore_errors=True)
             yield
         finally:
@@ -66,7 +70,7 @@ class RunFolder:
             return {}
         if record["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer sft (format {record['format']}). Upgrade.")
-        return record
+        return record if {"status", "best_step"} <= record.keys() else {}
 
     def update(self, **fields: Any) -> None:
         first = {"format": FORMAT, "status": "running", "best_step": None}
@@ -79,13 +83,16 @@ class RunFolder:
         try:
             yield
         except BaseException as error:
-            self.update(status="failed" if isinstance(error, Exception) else "interrupted")
+            with suppress(OSError):  # A full disk must not hide why the run ended.
+                self.update(status="failed" if isinstance(error, Exception) else "interrupted")
             raise
         self.update(status="finished")
 
     def evaluations(self) -> list[Evaluation]:
-        steps = _steps(self._evaluations, r"eval_(\d+)\.json")
-        return [Evaluation.model_validate_json(self._evaluation(step).read_bytes()) for step in steps]
+        return [self._read(step) for step in _steps(self._evaluations, r"eval_(\d+)\.json")]
+
+    def evaluation(self, step: int) -> Evaluation | None:
+        return self._read(step) if self._evaluation(step).exists() else None
 
     def save(self, evaluation: Evaluation) -> None:
         atomic.write_json(self._evaluation(evaluation.step), evaluation.model_dump())
@@ -103,19 +110,26 @@ class RunFolder:
         for step in selection.expendable(self.checkpoints(), evaluations, keep) if keep else []:
             atomic.discard(self.checkpoint(step))
 
-    def set_aside(self, first_step: int) -> None:
-        """Move away what belongs to `first_step` and later: training is about to make other weights there."""
+    def set_aside(self, first_step: int, also: Collection[int] = ()) -> None:
+        """Move away what belongs to `first_step` and later, where training is about to make other weights."""
         stale = []
         for evaluation in self.evaluations():
             if evaluation.step >= first_step and evaluation.status == "pending":
                 self._evaluation(evaluation.step).unlink()
-            elif evaluation.step >= first_step:
+            elif evaluation.step >= first_step or evaluation.step in also:
                 stale.append(self._evaluation(evaluation.step))
-        stale += [self.checkpoint(step) for step in self.checkpoints() if step >= first_step]
+        stale += [self.checkpoint(step) for step in self.checkpoints() if step >= first_step or step in also]
         if stale:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
-            for path in [*stale, *filter(Path.exists, [self.best])]:
+            # best/ goes first: after a crash in between, nothing else would tell that it is stale.
+            for path in [*filter(Path.exists, [self.best]), *stale]:
                 path.rename(aside / path.name)
+
+    def _read(self, step: int) -> Evaluation:
+        try:
+            return Evaluation.model_validate_json(self._evaluation(step).read_bytes())
+        except ValidationError:
+            raise InputError(f"{self._evaluation(step)} is damaged. Restore it, or delete it and its score.") from None
 
     def _evaluation(self, step: int) -> Path:
         return self._evaluations / f"eval_{step}.json"

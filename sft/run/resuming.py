@@ -1,6 +1,6 @@
-"""Whether a command continues the run that a folder holds."""
+"""Whether a command continues the run that a folder holds, and if not, what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sft.errors import InputError
@@ -20,22 +20,43 @@ _FREE = {
     "vllm_image",
     "stall_timeout",
 }
+_FREE_IN_TRAINER = {
+    "activation_offloading",
+    "dataloader_num_workers",
+    "dataloader_pin_memory",
+    "dataloader_prefetch_factor",
+    "dataset_num_proc",
+    "disable_tqdm",
+    "gradient_checkpointing",
+    "gradient_checkpointing_kwargs",
+    "log_level",
+    "logging_first_step",
+    "logging_steps",
+    "logging_strategy",
+    "report_to",
+    "run_name",
+    "save_steps",
+    "save_strategy",
+    "torch_empty_cache_steps",
+}
 
 
-def refuse_changes(run: RunFolder, settings: Mapping[str, Any], revisions: Mapping[str, Any]) -> None:
+def refuse_changes(
+    run: RunFolder,
+    settings: Mapping[str, Any],
+    revisions: Mapping[str, Any],
+    data_difference: Callable[[], str | None] = lambda: None,
+) -> None:
     """Refuse to continue a run's checkpoints with other settings, data or model."""
     record = run.record()
     if not run.checkpoints() and not run.best.exists():
         return
-    was = record.get("settings", {})
-    changes = [
-        f"--{name} was {was.get(name)!r} and is now {value!r}"
-        for name, value in settings.items()
-        if name not in _FREE and was.get(name, value) != value
-    ]
-    changes = changes or [
-        f"the {name} changed" for name, now in revisions.items() if record.get("revisions", {}).get(name) != now
-    ]
+    changes = _changed_flags(record.get("settings", {}), settings)
+    # A changed flag may be all that changed the rows.
+    for name, now in () if changes else revisions.items():
+        if (was := record.get("revisions", {}).get(name)) != now:
+            detail = data_difference() if name == "data" else None
+            changes.append(f"the {name} changed ({detail or f'its revision was {was!s:.12} and is now {now!s:.12}'})")
     if changes:
         raise InputError(
             f"{run.path} holds a different run: {'; '.join(changes)}. "
@@ -43,10 +64,10 @@ def refuse_changes(run: RunFolder, settings: Mapping[str, Any], revisions: Mappi
         )
 
 
-def nothing_left(run: RunFolder) -> bool:
-    """Whether the run is finished, with no last score to try again and no `best/` to write again."""
-    if run.record().get("status") != "finished":
-        return False
-    newest = max(run.checkpoints(), default=None)
-    unscored = any(e.step == newest and e.status != "scored" for e in run.evaluations())
-    return run.best.exists() and not unscored
+def _changed_flags(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    # A flag that the record lacks is newer than the run.
+    pairs = {f"--{name}": (was[name], now[name]) for name in now if name in was and name not in {*_FREE, "trainer"}}
+    old, new = was.get("trainer", {}), now.get("trainer", {})
+    for name in sorted({*old, *new} - _FREE_IN_TRAINER):
+        pairs[f"--trainer's {name}"] = old.get(name), new.get(name)
+    return [f"{flag} was {first!r} and is now {second!r}" for flag, (first, second) in pairs.items() if first != second]

@@ -29,17 +29,16 @@ def read_steps(path: Path) -> list[LoggedStep]:
 def rewind(path: Path, step: int) -> None:
     """Forget the steps after `step`, which training is about to take again."""
     kept = [entry for entry in read_steps(path) if entry["step"] <= step]
-    with atomic.staged(path) as partial:
-        partial.write_bytes(_lines(kept))
+    atomic.write_text(path, _lines(kept))
 
 
 def append(path: Path, steps: Iterable[LoggedStep]) -> None:
     # No run should end for want of a curve. A disk that stays full is reported at the next checkpoint.
     with suppress(OSError), path.open("ab", buffering=0) as log:
-        size, lines = log.tell(), _lines(steps)
+        size, lines = log.tell(), _lines(steps).encode()
         if log.write(lines) < len(lines):
             log.truncate(size)
 
 
-def _lines(steps: Iterable[LoggedStep]) -> bytes:
-    return "".join(json.dumps(step) + "\n" for step in steps).encode()
+def _lines(steps: Iterable[LoggedStep]) -> str:
+    return "".join(json.dumps(step) + "\n" for step in steps)

@@ -30,14 +30,20 @@ def write_best(
     checkpoint, adapter = run.checkpoint(step), isinstance(model, PeftModel)
     with atomic.staged(run.best) as folder:
         write_description(model, renderer, folder)
-        written = _write_merged(model, checkpoint, folder) if adapter else link_weights(checkpoint, folder)
-        if written != next(e.checksum for e in evaluations if e.step == step):
+        written = _write_loaded(model, checkpoint, folder) if adapter else link_weights(checkpoint, folder)
+        scored = next(e.checksum for e in evaluations if e.step == step)
+        if written != scored and not adapter and step in inherited:
+            # A checkpoint that was saved in one precision may have been scored here in another.
+            for link in folder.glob("model*.safetensors*"):
+                link.unlink()
+            written = _write_loaded(model, checkpoint, folder)
+        if written != scored:
             if not adapter or step not in inherited:
                 raise InputError(f"{checkpoint} has changed since it was scored. Restore it.")
             logger.warning("best/ is not bit for bit what was scored. A merge rounds differently on another device.")
 
 
-def _write_merged(model: Any, checkpoint: Path, folder: Path) -> str:
+def _write_loaded(model: Any, checkpoint: Path, folder: Path) -> str:
     live = {p: p.detach().clone() for p in model.parameters() if p.requires_grad}
     try:
         load_checkpoint(model, checkpoint)

@@ -1,7 +1,10 @@
 """TRL's trainer, with checkpoints that are atomic and that the run folder keeps or deletes."""
 
 import copy
-from collections.abc import Iterable, Iterator
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +13,12 @@ from typing import Any
 import torch
 from peft import PeftModel
 from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_callback import ExportableState
 
 from sft.data.rendering import Renderer
 from sft.engine.interface import Bucket
+from sft.run import atomic
 from sft.run.folder import RunFolder
 from sft.run.selection import Selection
 from sft.training.checkpoint_writer import CheckpointWriter
@@ -30,6 +35,7 @@ class CheckpointingTrainer(FastTrainer):
 
     may_save_in_background = False
     _staging: Path | None = None
+    _write_failed = False
 
     @cached_property
     def run(self) -> RunFolder:
@@ -46,6 +52,7 @@ class CheckpointingTrainer(FastTrainer):
         self.args.save_total_limit = None  # Trainer would delete checkpoints by its own idea of the best.
         try:
             with closing(self._writer):
+                self._settle()  # The last process may have died between a score and this.
                 yield
         finally:
             self.args = given
@@ -58,7 +65,38 @@ class CheckpointingTrainer(FastTrainer):
     def _settle(self) -> None:
         self.run.settle(self._selection, self._keep)
 
+    def _write_later(self, write: Callable[[Path], object]) -> None:
+        def noting_failure(folder: Path) -> None:
+            try:
+                write(folder)
+            except Exception:
+                self._write_failed = True
+                raise
+
+        self._writer.later(noting_failure)
+
+    def _raise_if_a_write_failed(self) -> None:
+        """Steps that cannot be saved are not worth taking, so this does not wait for the next checkpoint."""
+        if self._write_failed:
+            self._write_failed = False
+            self._writer.wait()
+
+    def _save_state_again(self) -> None:
+        """A checkpoint is made before its step is scored. This adds the score, and what callbacks made of it."""
+        for callback in self.callback_handler.callbacks:
+            name = type(callback).__name__
+            if isinstance(callback, ExportableState) and isinstance(self.state.stateful_callbacks.get(name), dict):
+                self.state.stateful_callbacks[name] = callback.state()
+        path = self.run.checkpoint(self.state.global_step) / TRAINER_STATE_NAME
+        text = json.dumps(dataclasses.asdict(self.state), indent=2, sort_keys=True) + "\n"
+        self._writer.then(lambda: atomic.write_text(path, text))
+
     # What follows replaces private methods of Trainer.
+
+    def _init_training_state(self, max_steps: int, *more: Any, **options: Any) -> Any:
+        position = super()._init_training_state(max_steps, *more, **options)
+        self.state.compute_steps(self.args, max_steps)  # Trainer would log and save as often as the checkpoint says.
+        return position
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step = self.state.global_step
@@ -70,8 +108,9 @@ class CheckpointingTrainer(FastTrainer):
                     self._staging = partial.with_name(f"{partial.name}-parent")
                     Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
                     (self._staging / self.run.checkpoint(step).name).rename(partial)
-                    self._staging.rmdir()
             finally:
+                if self._staging:
+                    shutil.rmtree(self._staging, ignore_errors=True)
                 self.args.hub_token, self._staging = token, None
             self._writer.then(self._settle)
             if self.args.push_to_hub:
@@ -88,12 +127,12 @@ class CheckpointingTrainer(FastTrainer):
         weights: Iterable[Bucket] = weight_stream(self.model)
         if self._writer.background:
             weights = [self._writer.snapshot(bucket) for bucket in weights]
-        self._writer.later(lambda folder: write_weights(weights, folder))
+        self._write_later(lambda folder: write_weights(weights, folder))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         state = self._writer.snapshot(self.optimizer.state_dict())
-        self._writer.later(lambda folder: torch.save(state, folder / OPTIMIZER_NAME))
+        self._write_later(lambda folder: torch.save(state, folder / OPTIMIZER_NAME))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Trainer calls this before the weights are written, so `_save_checkpoint` pushes afterwards."""

@@ -1,11 +1,12 @@
 """Ctrl-C and SIGTERM, put off until the run can stop without losing a step."""
 
 import logging
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -67,5 +68,7 @@ class Signals:
             self.received, self._received_at = number, time.monotonic()
             if not self.held:
                 self.raise_if_received()
+            with suppress(OSError):  # Not logging: the signal may have come in the middle of a line.
+                os.write(2, b"\nsft: Stopping once this step is saved. Ctrl-C again gives the step up.\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

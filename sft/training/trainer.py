@@ -11,6 +11,7 @@ from transformers import Trainer
 from sft.data.examples import Exam
 from sft.errors import InputError
 from sft.run.evaluation import Evaluation
+from sft.run.rewinding import steps_owed
 from sft.training.best import write_best
 from sft.training.evaluator import Evaluator, Examiner
 from sft.training.lending import swap_for
@@ -29,6 +30,8 @@ class EvaluatingTrainer(WatchedTrainer):
     examiner: Examiner
     swap: Swap | None = None
     """Made when the engine is first needed, unless given."""
+    retries_unscored = False
+    """Whether a resumed run first evaluates its older steps that have no score. `model` must be as at step 0."""
     args: Any
 
     def __init__(self, model: Any, args: Any, *more: Any, **options: Any) -> None:
@@ -41,13 +44,17 @@ class EvaluatingTrainer(WatchedTrainer):
     def train(self, resume_from_checkpoint: Path | None = None, **options: Any) -> Any:
         self._signals = Signals()
         with self._signals.listening(), self.checkpointing(self.examiner.renderer, self.examiner.selection):
+            owed: dict[Path, int] = {}
             if resume_from_checkpoint:
-                unscored = [self.run.checkpoint(e.step) for e in self.run.evaluations() if e.status != "scored"]
-                self.args.eval_on_start = resume_from_checkpoint.resolve() in map(Path.resolve, unscored)
+                resumed = resume_from_checkpoint.resolve()
+                owed = {self.run.checkpoint(step).resolve(): step for step in steps_owed(self.run)}
+                self.args.eval_on_start = owed.pop(resumed, None) is not None
             inherited = self.run.checkpoints()
             self._evaluator = self._make_evaluator(self.examiner.exam)
             try:
                 with closing(self._evaluator):
+                    for step in owed.values() if self.retries_unscored else ():
+                        self._evaluate_again(step)
                     output = super().train(resume_from_checkpoint and str(resume_from_checkpoint), **options)
             finally:
                 self._evaluator, self.is_in_train = None, False
@@ -59,15 +66,32 @@ class EvaluatingTrainer(WatchedTrainer):
         step = self.state.global_step
         self._refuse_bad_weights()
         # The note comes first, so that a run resumed from the checkpoint knows that a score is owed.
-        self.run.save(Evaluation(step=step, status="pending", error="the run ended during this evaluation"))
+        self._record(Evaluation(step=step, status="pending", error="the run ended during this evaluation"))
         if step:
             self._save_checkpoint(self.model, None)
         with self._signals.heeded():
-            evaluation = self._evaluator.evaluate(step, self.optimizer, self.run.save)
+            evaluation = self._evaluator.evaluate(step, self.optimizer, self._record)
         self._writer.then(self._settle)
         metrics = self._publish(evaluation, metric_key_prefix)
+        if step and metrics:
+            self._determine_best_metric(metrics, None)  # Only now: callbacks compare the score with the best before it.
+            self._save_state_again()
         self._stop_if_out_of_patience()
         return metrics
+
+    def _evaluate_again(self, step: int) -> None:
+        assert self._evaluator
+        logger.info("Step %d has no score, so it is evaluated again.", step)
+        if step:
+            load_checkpoint(self.model, self.run.checkpoint(step))
+        self._evaluator.evaluate(step, None, self._record)
+        self._writer.then(self._settle)
+
+    def _record(self, evaluation: Evaluation) -> None:
+        """Answers that wait for a score are not given up for an attempt that has none."""
+        earlier = None if evaluation.status in ("answered", "scored") else self.run.evaluation(evaluation.step)
+        if not earlier or earlier.status != "answered":
+            self.run.save(evaluation)
 
     def _stop_if_out_of_patience(self) -> None:
         selection = self.examiner.selection
@@ -94,6 +118,12 @@ class EvaluatingTrainer(WatchedTrainer):
         return Evaluator(self.model, examiner, swap)
 
     # What follows replaces private methods of Trainer.
+
+    def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
+        position = super()._init_training_state(*arguments, **options)
+        if self.state.global_step:
+            self._determine_best_metric(None, None)  # A score may have come after the checkpoint was last written.
+        return position
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> None:
         self._stop_if_out_of_patience()

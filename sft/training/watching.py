@@ -1,17 +1,15 @@
 """TRL's trainer, stopping in good order: at a signal with its work saved, at a bad loss before it is."""
 
-import logging
 from typing import Any, NoReturn
 
 import torch
+from transformers import ProgressCallback
 
 from sft.errors import TrainingError
 from sft.training.checkpointing import CheckpointingTrainer
 from sft.training.losses import Losses, NotFinite
 from sft.training.row_order import Origins, rows_of_step, seed_by_epoch
 from sft.training.signals import Signals
-
-logger = logging.getLogger(__name__)
 
 
 class WatchedTrainer(CheckpointingTrainer):
@@ -22,6 +20,16 @@ class WatchedTrainer(CheckpointingTrainer):
     control: Any
     _signals: Signals
     _losses: Losses | None = None
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().train(*arguments, **options)
+        finally:
+            self._losses = None
+            # Left open, the bar would be drawn again below the message that says why the run stopped.
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                    callback.training_bar.close()
 
     def training_step(self, *arguments: Any, **options: Any) -> torch.Tensor:
         loss = super().training_step(*arguments, **options)
@@ -69,12 +77,12 @@ class WatchedTrainer(CheckpointingTrainer):
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, model: Any, *more: Any, **options: Any) -> None:
         assert self._losses
         self._losses.end_step(self.state.global_step, grad_norm, options["learning_rate"])
+        self._raise_if_a_write_failed()
         # Trainer's own log waits for the GPU anyway.
         if self.control.should_log or self.control.should_training_stop or self._losses.overdue:
             self._refuse_bad_losses()
         super()._maybe_log_save_evaluate(loss, grad_norm, model, *more, **options)
         if self._signals.received:
-            logger.info("Saving step %d before stopping.", self.state.global_step)
             self._save_checkpoint(model, None)
             self._signals.raise_if_received()
 

@@ -115,8 +115,12 @@ def test_a_finished_run_is_not_repeated_and_a_changed_one_is_refused(job, tmp_pa
     assert job(tiny.scripted(), swap="cold") == first
     with pytest.raises(InputError, match=r"--learning_rate was 0.003 and is now 0.1"):
         job(tiny.scripted(), learning_rate=0.1)
+    with pytest.raises(InputError, match=r"run: --trainer's weight_decay was None and is now 0.1. Undo"):
+        job(tiny.scripted(), trainer={"weight_decay": 0.1, "logging_steps": 1})
     (tmp_path / "other.json").write_text((tmp_path / "colours.json").read_text().replace("blue", "grey"))
-    with pytest.raises(InputError, match="the data changed"):
+    with pytest.raises(
+        InputError, match=r"the data changed \(the first training row that differs is .*other.json.*row 1"
+    ):
         job(tiny.scripted(), dataset=tmp_path / "other.json")
 
 
@@ -129,7 +133,7 @@ def test_moving_rows_between_the_splits_or_editing_the_template_is_a_change(job,
     with pytest.raises(InputError, match="the model changed"):
         job(dataset=data, model=model)
     data.write_text(json.dumps({"train": rows[:4], "test": rows[4:]}))
-    with pytest.raises(InputError, match="the data changed"):
+    with pytest.raises(InputError, match="it had 6 training rows and now has 4"):
         job(dataset=data, model=model)
 
 

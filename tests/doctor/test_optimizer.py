@@ -16,7 +16,7 @@ def test_a_kernel_that_fails_is_found_before_the_weights_load(job, monkeypatch):
 
     monkeypatch.setattr("bitsandbytes.functional.optimizer_update_8bit_blockwise", fail)
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"no kernel image.*adamw_torch"):
-        patch.setattr("sft.training.model.load_model", lambda *_, **__: pytest.fail("the weights were loaded"))
+        patch.setattr("sft.commands.assembly.load_model", lambda *_, **__: pytest.fail("the weights were loaded"))
         job()
     assert job(trainer={"optim": "adamw_torch"}, max_steps=2)["best_step"] == 2
 

@@ -1,7 +1,11 @@
+import json
+import os
+from pathlib import Path
+
 import pytest
 
 from sft.errors import InputError
-from sft.run import atomic
+from sft.run import atomic, training_log
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
 from sft.run.outcome import Outcome
@@ -53,3 +57,55 @@ def test_a_failed_write_leaves_the_old_content(tmp_path):
 def test_a_folder_has_one_writer(tmp_path):
     with RunFolder(tmp_path).claimed(), pytest.raises(InputError, match="Another run"), RunFolder(tmp_path).claimed():
         pass
+
+
+@pytest.mark.parametrize(
+    ("scores", "stops"),
+    [
+        ([0, 0.5, 0.4, 0.3], True),
+        ([0, 0.5, 0.5, 0.5], True),
+        ([0, 0.5, 0.4, 0.6], False),
+        ([0.9, 0.1, 0.1], False),
+        ([0, 0.5, None, None, 0.4], False),
+        ([0.5], False),
+    ],
+)
+def test_patience_counts_the_scores_since_the_last_gain(scores, stops):
+    assert Selection(patience=2).out_of_patience(history(*scores)) == stops
+    mirrored = [score and -score for score in scores]
+    assert Selection(lower_is_better=True, patience=2).out_of_patience(history(*mirrored)) == stops
+    assert not Selection().out_of_patience(history(*scores))
+
+
+def test_every_file_is_flushed_before_the_rename_and_the_rename_after(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(Path(f"/proc/self/fd/{descriptor}").readlink()))
+    with atomic.staged(tmp_path / "checkpoint-1") as partial:
+        partial.mkdir()
+        (partial / "weights").touch()
+    assert flushed == [partial / "weights", partial, tmp_path]
+
+
+def test_a_new_volume_is_empty_and_another_tools_run_json_is_not_ours(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    RunFolder(tmp_path).refuse_if_foreign()
+    (tmp_path / "run.json").write_text('{"format": 1}')
+    with pytest.raises(InputError, match="not a run of sft"):
+        RunFolder(tmp_path).refuse_if_foreign()
+
+
+def test_a_damaged_evaluation_is_named(tmp_path):
+    RunFolder(tmp_path).save(history(1)[0])
+    (tmp_path / "eval_steps/eval_0.json").write_text('{"step"')
+    with pytest.raises(InputError, match=r"eval_0.json is damaged"):
+        RunFolder(tmp_path).evaluations()
+
+
+def test_the_training_log_forgets_a_torn_line_and_the_steps_to_be_taken_again(tmp_path):
+    log = tmp_path / "training.jsonl"
+    steps = [{"step": step, "loss": 1.0, "learning_rate": 0.1, "seconds": 2.0} for step in (1, 2, 3)]
+    training_log.append(log, steps)
+    log.write_text(log.read_text() + '{"step": 4, "lo')
+    training_log.rewind(log, 2)
+    training_log.append(log, steps[2:])
+    assert list(map(json.loads, log.read_text().splitlines())) == steps
