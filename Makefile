@@ -3,8 +3,9 @@ PYTHON ?= python3
 DOCKER ?= docker
 IMAGE ?= sft-trainer
 GPUS ?= all
+SEED ?= 0
 
-.PHONY: help demo test test-gpu test-install test-docker lint bench install-vllm lock
+.PHONY: help demo test test-faults test-gpu test-install test-docker lint bench install-vllm lock
 .PHONY: build-amd64 build-arm64 manifest train
 
 help: ## List these targets
@@ -28,6 +29,9 @@ demo: .venv/.installed ## Fine-tune SmolLM2-135M on a small task; needs no GPU
 
 test: .venv/.installed ## Run the tests that need no GPU, Docker or download
 	.venv/bin/pytest
+
+test-faults: .venv/.installed ## Kill runs 100 times and inject every fault; SEED=N picks other moments
+	SFT_FAULTS='$(SEED)' .venv/bin/pytest tests/faults
 
 test-gpu: .venv-vllm/.installed ## Run the engine's contract and the swaps on a GPU with real vLLM
 	PATH="$(CURDIR)/.venv-vllm/bin:$$PATH" .venv-vllm/bin/pytest -m 'gpu or vllm'

@@ -1,0 +1,68 @@
+"""SIGKILL at seeded moments, also while a run recovers from the last one."""
+
+import os
+import random
+import signal
+from functools import partial
+
+import pytest
+
+from sft.engine.handover import checksum_of
+from tests.faults import forked, runs, sabotage
+from tests.support import tiny
+
+SEED = os.environ.get("SFT_FAULTS", "0")
+KILLS = 5
+KINDS = {
+    "full": {},
+    "lora": {"lora": 4},
+    "fast": {"dropout": False},
+    "patience": {"patience": 1},
+    "engine": {"engine": "process", "swap": "park_all"},
+}
+ROUNDS = [
+    pytest.param(kind, number, marks=[] if (kind, number) == ("full", 0) else pytest.mark.long)
+    for kind in KINDS
+    for number in range(100 // KILLS // len(KINDS))
+]
+
+
+@pytest.mark.parametrize(("kind", "number"), ROUNDS)
+def test_a_run_that_is_killed_five_times_ends_as_an_unbroken_one(unbroken, mock_vllm, tmp_path, kind, number):
+    whole, dice = unbroken(**KINDS[kind]), random.Random(f"{SEED} {kind} {number}")
+    kills, finished = 0, 0
+    while kills < KILLS:
+        run = tmp_path / f"run-{finished}"
+        saved = max(runs.checkpoints(run), default=0)
+        left = whole.moments * (1 - 0.8 * saved / max(runs.checkpoints(whole.run)))
+        kill = partial(sabotage.kill_at, run, dice.randrange(int(left)), dice.choice([0, dice.uniform(0, 0.05)]))
+        ending = forked.train(run, whole.settings, kill)
+        runs.assert_no_process_left(run, mock_vllm)
+        runs.assert_readable(run)
+        assert max(runs.checkpoints(run), default=0) >= saved
+        if ending.status == -signal.SIGKILL:
+            kills += 1
+        else:  # It was done before its moment came.
+            assert ending.status == 0, ending.stderr
+            runs.assert_same_run(run, whole.run)
+            finished += 1
+    ending = forked.train(run, whole.settings)
+    assert ending.status == 0, ending.stderr
+    runs.assert_same_run(run, whole.run)
+    runs.assert_no_process_left(run, mock_vllm)
+
+
+def test_the_best_weights_and_the_newest_state_survive_a_kill_when_one_checkpoint_is_kept(unbroken, tmp_path):
+    whole, run = unbroken(), tmp_path / "run"
+    settings = whole.settings | {"score": "tests.faults.sabotage:scripted", "keep_checkpoints": 1}
+    scores = {3: 0.2, 6: 0.9, 9: 0.4, 12: 0.3}
+    script = [sabotage.at(step, sabotage.set_score, score) for step, score in scores.items()]
+    once_settled = sabotage.at(10, sabotage.kill_once_there, run / "checkpoint-9", method=sabotage.IN_A_STEP)
+    assert forked.train(run, settings, *script, once_settled).status == -signal.SIGKILL
+    assert runs.checkpoints(run) == [6, 9]
+    assert "Resuming from step 9" in forked.train(run, settings, *script).stderr
+    assert {step: tiny.evaluation(run, step)["metrics"]["final"] for step in scores} == scores
+    assert (runs.checkpoints(run), runs.record(run)["best_step"]) == ([6, runs.STEPS], 6)
+    best = checksum_of([tiny.saved_weights(run / "best")])
+    assert best == tiny.evaluation(whole.run, 6)["checksum"]
+    assert tiny.evaluation(run, runs.STEPS)["checksum"] == tiny.evaluation(whole.run, runs.STEPS)["checksum"]
