@@ -3,13 +3,18 @@
 import argparse
 import statistics
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
+from sft.data.examples import make_exam
 from sft.data.rendering import Renderer
 from sft.data.splits import load_rows
+from sft.run import atomic
 from sft.settings import DataSettings
+from sft.training.export import write_description, write_weights
 
 QWEN3_4B = {
     "num_hidden_layers": 36,
@@ -22,12 +27,22 @@ QWEN3_4B = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 262_144,
 }
+QWEN3_14B = QWEN3_4B | {
+    "num_hidden_layers": 40,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 40,
+    "tie_word_embeddings": False,
+}
+LAUNCHER = Path(__file__).parents[1] / "launcher.py"
+GSM8K_COLUMNS = ["--prompt_key", "question", "--res_key", "answer"]
 
 
 def parser(description):
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--gsm8k", required=True, help="a folder with GSM8K's train.jsonl and test.jsonl")
     flags.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--scratch", type=Path, default="runs/bench", help="for the random models, which stay, and runs")
     return flags
 
 
@@ -42,6 +57,36 @@ def random_model(shape=QWEN3_4B):
     torch.manual_seed(0)
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(Qwen3Config(**shape), dtype=torch.bfloat16)
+
+
+def saved_model(flags, name):
+    """The folder of a random model, written without the GPU if it is not there yet."""
+    folder = flags.scratch / name
+    if not folder.exists():
+        shape = {"4b": QWEN3_4B, "14b": QWEN3_14B}[name]
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(Qwen3Config(**shape), dtype=torch.bfloat16)
+        # Drawing billions of numbers takes minutes, so each matrix starts at another place in one long sequence.
+        numbers = (0.02 * torch.randn(10_000_019, generator=torch.Generator().manual_seed(0))).bfloat16()
+        numbers = numbers.repeat(2 + max(p.numel() for p in model.parameters()) // len(numbers))
+
+        def drawn(index, like):
+            return (
+                numbers[index * 10_007 :][: like.numel()].view(like.shape)
+                if like.ndim > 1
+                else torch.ones(like.shape).bfloat16()
+            )
+
+        with atomic.staged(folder) as partial:
+            write_description(model, Renderer(AutoTokenizer.from_pretrained(flags.tokenizer)), partial)
+            write_weights(({key: drawn(n, p)} for n, (key, p) in enumerate(model.named_parameters())), partial)
+    return folder
+
+
+def gsm8k_exam(test, renderer):
+    """Random weights never stop, so every answer runs to the references' mean length."""
+    exam = make_exam(test, renderer, 4096, None)
+    return replace(exam, max_new_tokens=round(statistics.fmean(exam.reference_lengths)))
 
 
 def bus_seconds_per_byte():

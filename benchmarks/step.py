@@ -1,87 +1,86 @@
-"""Time the default recipe's step (4 rows of GSM8K) in stock TRL and in sft, on the same rows in the same order."""
+"""Time a step in stock TRL and in sft, on the same rows in the same order: 4 rows of GSM8K, and 4 packs of 2,048."""
 
 import gc
 import json
 import statistics
-import tempfile
-from itertools import pairwise
+import sys
 
 import torch
-from datasets import Dataset
 from setting import load_gsm8k, parser, random_model
-from transformers import TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from torch.profiler import ProfilerActivity, profile
+from trainers import USUAL_SCRIPT, Clock, sft_trainer, stock_trainer
 
 from sft.data.examples import training_columns
 from sft.run.log import progress_on_stderr
-from sft.training.fast.trainer import FastTrainer
-from sft.training.memory import Footprint, measure_gpu
-from sft.training.step_plan import plan_step
 
-WARM_UP = 4
-ONE_PASS = {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
+FUSED = {"optim": "adamw_torch_fused"}
+PACKED = {"packing": True, "max_length": 2048}
+# All four packs at once do not fit into 80 GB in stock TRL.
+ONE_PACK = PACKED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+TWO_PACKS = PACKED | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 WAYS = {
-    "sft": ONE_PASS,
-    "sft_without_graphs": ONE_PASS,
-    "trl_one_pass": ONE_PASS,
-    "trl_one_pass_fused_adamw": ONE_PASS | {"optim": "adamw_torch_fused"},
-    "usual_script": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
+    "sft": {},
+    "sft_without_graphs": {"graphs": False},
+    "sft_adamw_8bit": {"optim": "adamw_8bit"},
+    "trl_one_pass_fused_adamw": FUSED,
+    "usual_script": USUAL_SCRIPT,
+    "sft_packed": PACKED | {"graphs": False},
+    "trl_packed": TWO_PACKS,
+    "trl_packed_fused_adamw": TWO_PACKS | FUSED,
+    "trl_packed_singly_fused_adamw": ONE_PACK | FUSED,
+    "trl_packed_fused_adamw_liger": TWO_PACKS | FUSED | {"use_liger_kernel": True},  # Last: it patches transformers.
 }
 
 
-class Clock(TrainerCallback):
-    """Marks each step's end on the GPU's own timeline, so that timing makes nothing wait."""
-
-    def __init__(self):
-        self.marks = []
-
-    def on_step_end(self, *_, **__):
-        self.marks.append(torch.cuda.Event(enable_timing=True))
-        self.marks[-1].record()
-
-    def seconds(self):
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1000 for start, end in pairwise(self.marks[WARM_UP - 1 :])]
-
-
-def measure(way, steps, columns, tokenizer, folder):
-    recipe = {"learning_rate": 5e-5, "lr_scheduler_type": "cosine", "warmup_steps": 0.1, "optim": "adamw_8bit"}
-    arguments = SFTConfig(folder, max_steps=WARM_UP + steps, seed=3123, save_strategy="no", **recipe | WAYS[way])
+def measure(way, flags, columns, tokenizer):
     model, clock = random_model(), Clock()
-    kind = FastTrainer if way.startswith("sft") else SFTTrainer
-    rows = Dataset.from_dict(columns)
-    trainer = kind(model, arguments, train_dataset=rows, processing_class=tokenizer, callbacks=[clock])
-    if kind is FastTrainer:
-        lengths = [len(row) for row in columns["input_ids"]]
-        plan = plan_step(Footprint.of(model, "adamw_8bit", 2), lengths, 4, measure_gpu(model.device), None)
-        trainer.take_flat_steps(plan.flat_budget, graphs=way == "sft")
+    steps = flags.steps // 2 if "packed" in way else flags.steps
+    options = WAYS[way] | {"max_steps": Clock.WARM_UP + steps}
+    if way.startswith("sft"):
+        trainer = sft_trainer(model, columns, tokenizer, flags.scratch / "step", **options)[0]
+    else:
+        trainer = stock_trainer(model, columns, tokenizer, flags.scratch / "step", **options)
+    trainer.add_callback(clock)
     loss = trainer.train().training_loss
-    seconds = clock.seconds()
-    return {
-        "median_s": round(statistics.median(seconds), 4),
-        "mean_s": round(statistics.fmean(seconds), 4),
-        "mean_loss": round(loss, 4),
-        "peak_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1),
-    }
+    result = {"mean_s": round(statistics.fmean(clock.seconds()), 4), "mean_loss": round(loss, 4)}
+    if "packed" in way:
+        tokens = 4 * statistics.fmean(map(len, trainer.train_dataset["input_ids"]))
+        result["tokens_a_second"] = round(tokens / result["mean_s"])
+        result["model_tflops"] = round(6 * model.num_parameters() * tokens / result["mean_s"] / 1e12)
+    if flags.profile and way in ("sft", "sft_packed"):
+        show_kernels(trainer)
+    return result
+
+
+def show_kernels(trainer):
+    batch = next(iter(trainer.get_train_dataloader()))
+    with profile(activities=[ProfilerActivity.CUDA]) as kernels:
+        trainer.training_step(trainer.model, batch)
+        trainer._clip_grad_norm(trainer.model)
+        trainer.optimizer.step()
+        torch.cuda.synchronize()
+    for event in sorted(kernels.key_averages(), key=lambda event: -event.self_device_time_total)[:24]:
+        print(f"{event.self_device_time_total / 1000:7.1f} ms {event.count:5} {event.key:.110}", file=sys.stderr)
 
 
 def main():
     flags = parser(__doc__)
-    flags.add_argument("--steps", type=int, default=20)
+    flags.add_argument("--steps", type=int, default=16, help="half as many with packs")
     flags.add_argument("--ways", nargs="+", default=list(WAYS), choices=list(WAYS))
+    flags.add_argument("--profile", action="store_true", help="list the kernels of one more of sft's steps")
     flags = flags.parse_args()
     results = {}
-    with tempfile.TemporaryDirectory() as folder, progress_on_stderr():
+    with progress_on_stderr():
         train, _, renderer = load_gsm8k(flags)
         columns = training_columns(train[:1024], renderer, 4096)
         for way in flags.ways:
             gc.collect()
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-            results[way] = measure(way, flags.steps, columns, renderer.tokenizer, folder)
-            print(way, results[way])
-    for result in results.values() if "usual_script" in results else ():
-        result["times_the_usual_script"] = round(results["usual_script"]["median_s"] / result["median_s"], 1)
+            results[way] = measure(way, flags, columns, renderer.tokenizer)
+            print(way, results[way], file=sys.stderr)
+    for way, result in results.items():
+        if baseline := results.get("trl_packed" if "packed" in way else "usual_script"):
+            result["times_the_baseline"] = round(baseline["mean_s"] / result["mean_s"], 2)
     print(json.dumps({"gpu": torch.cuda.get_device_name(), **results}))
 
 

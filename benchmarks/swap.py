@@ -1,71 +1,77 @@
-"""Time the swap between real training steps, beside the bus's floor for the bytes that it parks.
+"""Time the swap between real training steps, beside the bus's floor for the bytes that it parks, and watch the memory.
 
-One engine serves the warm kinds, with the cache that a real run gives it when nothing is parked. The cold
-swap comes last, with vLLM's compile cache warm. Generation is not timed, so the answers are cut short.
+One engine serves every swap, with the cache that a real run gives it when nothing is parked. Generation is not
+timed, so the answers are cut short.
 """
 
 import json
 import statistics
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
+import psutil
 import torch
-from datasets import Dataset
-from setting import bus_seconds_per_byte, load_gsm8k, parser, random_model
+from setting import bus_seconds_per_byte, gsm8k_exam, load_gsm8k, parser, random_model
+from trainers import sft_trainer
 from transformers import TrainerCallback
-from trl import SFTTrainer
 
-from sft.data.examples import make_exam, training_columns
+from sft.data.examples import training_columns
 from sft.engine.interface import Questions
 from sft.engine.process import ChildProcesses
 from sft.run.folder import RunFolder
 from sft.run.log import progress_on_stderr
-from sft.settings import Settings
+from sft.settings import EngineSettings
 from sft.training.evaluator import swap_seconds
-from sft.training.memory import Footprint, measure_gpu, plan_swap
-from sft.training.parking import model_tensors, optimizer_tensors
-from sft.training.recipe import training_arguments
+from sft.training.memory import Footprint, measure_gpu
+from sft.training.optimizer import COMPENSATED
+from sft.training.parking import Parking, model_tensors, optimizer_tensors
 from sft.training.stopwatch import Stopwatch
 from sft.training.swap import Swap
+from sft.training.swap_plan import plan_swap
+
+MIB = 1 << 20
 
 
 class SwapAfterEachStep(TrainerCallback):
-    def __init__(self, swap, questions, modes):
-        self.swap, self.questions, self.modes = swap, questions, modes
-        self.laps, self.checksums = [], set()
+    """`kinds` holds each swap's mode, and whether torch uses expandable segments from then on."""
+
+    def __init__(self, swap, questions, kinds):
+        self.swap, self.questions, self.kinds = swap, questions, kinds
+        self.laps, self.memory, self.checksums = [], [], set()
 
     def on_step_end(self, args, state, control, model, optimizer, **_):
-        self.swap.plan = replace(self.swap.plan, mode=self.modes[state.global_step - 1])
-        if self.swap.plan.mode == "cold":
-            self.swap.stop()
+        mode, expandable = self.kinds[state.global_step - 1]
+        torch.cuda.memory._set_allocator_settings(f"expandable_segments:{expandable}")
+        self.swap.plan = replace(self.swap.plan, mode=mode)
         torch.cuda.synchronize()
         watch = Stopwatch()
         model.eval()
         checksum, _ = self.swap.answer(self.questions, optimizer, watch)
         self.laps.append(watch.seconds)
         self.checksums.add(checksum)
+        free, total = torch.cuda.mem_get_info()
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        self.memory.append(((total - free) // MIB, sum(process.memory_info().rss for process in processes) // MIB))
 
 
-def train_and_swap(modes, model, data, folder):
-    train, test, renderer = data
-    settings = Settings(model="-", dataset="-", output_dir=folder, max_steps=len(modes), trainer={"warmup_steps": 0})
-    exam = make_exam(test, renderer, 4096, None)
-    footprint = Footprint.of(model, "adamw_8bit", 2)
-    plan = plan_swap("park_nothing", footprint, exam, measure_gpu(model.device), training_peak=0)
-    swap = Swap(model, renderer, plan, torch.bfloat16, ChildProcesses(), RunFolder(Path(folder)), settings)
-    timer = SwapAfterEachStep(swap, Questions(exam.prompts, [8] * len(test), renderer.stop_ids), modes)
-    rows = Dataset.from_dict(training_columns(train[:256], renderer, 4096))
-    arguments = training_arguments(settings, torch.bfloat16, 4096)
-    arguments.eval_strategy, arguments.eval_on_start = "no", False
-    trainer = SFTTrainer(model, arguments, train_dataset=rows, processing_class=renderer.tokenizer, callbacks=[timer])
+def train_and_swap(kinds, flags):
+    train, test, renderer = load_gsm8k(flags)
+    model, exam, run = random_model(), gsm8k_exam(test, renderer), RunFolder(flags.scratch.absolute() / "run")
+    footprint, gpu = Footprint.of(model, COMPENSATED, 2), measure_gpu(model.device)
+    columns = training_columns(train[:1024], renderer, 4096)
+    trainer, step, fixed = sft_trainer(
+        model, columns, renderer.tokenizer, run.path, max_steps=len(kinds), warmup_steps=0
+    )
+    plan = plan_swap("park_nothing", footprint, exam, gpu, step.peak, footprint.activations(step.peak))
+    swap = Swap(model, renderer, plan, torch.bfloat16, ChildProcesses(), run, EngineSettings())
+    swap.adopt(model, Parking(model.device, fixed))
+    timer = SwapAfterEachStep(swap, Questions(exam.prompts[:64], [4] * 64, renderer.stop_ids), kinds)
+    trainer.add_callback(timer)
     try:
         trainer.train()
     finally:
         swap.stop()
-    assert len(timer.checksums) == len(modes), "each step must hand over new weights"
-    tensors = [*model_tensors(model), *optimizer_tensors(trainer.optimizer)]
-    return timer.laps, sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values()), plan
+    assert len(timer.checksums) == len(kinds), "each step must hand over new weights"
+    return timer, sum(tensor.nbytes for tensor in [*model_tensors(model), *optimizer_tensors(trainer.optimizer)]), plan
 
 
 def summary(laps):
@@ -79,23 +85,30 @@ def summary(laps):
 
 def main():
     flags = parser(__doc__)
-    flags.add_argument("--swaps", type=int, default=10, help="of each warm kind")
-    flags.add_argument("--cold", action="store_true", help="end with one cold swap, which takes minutes")
+    flags.add_argument("--swaps", type=int, default=50, help="with everything parked, for each of torch's allocators")
     flags = flags.parse_args()
-    # The first swap also starts the engine and pins the memory, so it is reported apart.
-    modes = ["park_all", *["park_all"] * flags.swaps, *["park_nothing"] * flags.swaps, *["cold"] * flags.cold]
-    with tempfile.TemporaryDirectory() as folder, progress_on_stderr():
-        data, model = load_gsm8k(flags), random_model()
-        laps, parked, plan = train_and_swap(modes, model, data, folder)
+    series = {
+        "first": [("park_all", False)],  # It also starts the engine and pins the memory.
+        "park_nothing": [("park_nothing", False)] * 10,
+        "park_all": [("park_all", False)] * flags.swaps,
+        "park_all_expandable": [("park_all", True)] * flags.swaps,
+    }
+    floor = bus_seconds_per_byte()
+    with progress_on_stderr():
+        timer, parked, plan = train_and_swap([kind for kinds in series.values() for kind in kinds], flags)
     results = {
         "gpu": torch.cuda.get_device_name(),
         "parked_gb": round(parked / 1e9, 2),
         "cache_gib": round(plan.engine.cache_bytes / 2**30, 1),
-        "bus_floor_s": round(parked * bus_seconds_per_byte(), 3),
-        "first": summary(laps[:1]),
+        "bus_floor_s": round(parked * floor, 3),
     }
-    for mode in dict.fromkeys(modes):
-        results[mode] = summary([lap for lap, its in zip(laps[1:], modes[1:], strict=True) if its == mode])
+    start = 0
+    for name, kinds in series.items():
+        own = slice(start, start := start + len(kinds))
+        results[name] = summary(timer.laps[own])
+        results[name]["times_the_floor"] = round(results[name]["median_s"] / results["bus_floor_s"], 2)
+        for side, used in zip(("gpu", "ram"), zip(*timer.memory[own], strict=True), strict=True):
+            results[name][f"{side}_mib_first_last_most"] = [used[0], used[-1], max(used)]
     print(json.dumps(results))
 
 

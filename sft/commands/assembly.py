@@ -1,16 +1,26 @@
-"""From a preparation to a trainer with its weights loaded."""
+"""From a preparation to a trainer with its weights loaded, and an engine that sleeps beside it."""
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import torch
 from transformers import set_seed
 
 from sft.commands.preparation import Preparation
+from sft.run.folder import RunFolder
 from sft.settings import Settings
 from sft.training.description import ModelDescription
 from sft.training.evaluator import Examiner
+from sft.training.execution import Execution
+from sft.training.fast.eager import EagerPasses
+from sft.training.fast.graphs import GraphedPasses
+from sft.training.fixed_memory import FixedModel
 from sft.training.model import load_model, lora_config
+from sft.training.optimizer import optimizer_for_trainer
+from sft.training.parking import Parking
+from sft.training.pinned import Reserve
 from sft.training.recipe import forget_earlier_optimizers
 from sft.training.swap import Swap
 from sft.training.trainer import EvaluatingTrainer
@@ -22,25 +32,59 @@ logger = logging.getLogger(__name__)
 def assembled(
     settings: Settings, description: ModelDescription, prepared: Preparation, examiner: Examiner
 ) -> Iterator[EvaluatingTrainer]:
-    """Call with the run folder claimed."""
-    plan = prepared.execution
+    """Call with the run folder claimed. vLLM takes longest to start, so the rest happens meanwhile."""
+    plan, swap = prepared.execution, None
     logger.info("%s", plan.describe_step())
+    with ExitStack() as cleanup:
+        if examiner.place and plan.swap:
+            run = RunFolder(settings.run_path)
+            swap = Swap(plan.outline, examiner.renderer, plan.swap, plan.dtype, examiner.place, run, settings)
+            cleanup.callback(swap.stop)
+            # Merging an adapter can untie the embeddings, which the engine must know when it starts.
+            if plan.swap.mode != "cold" and not description.adapter:
+                swap.launch()
+        reserve = Reserve(plan.ram_to_pin if torch.cuda.is_available() else 0)
+
+        def engine_asleep() -> None:
+            if swap:
+                reserve.wait()  # Locking pages takes a little GPU memory, and vLLM counts it as it falls asleep.
+                swap.put_to_sleep()
+
+        if settings.qlora and not plan.loads_beside_engine:  # Its weights go straight to the GPU.
+            engine_asleep()
+        set_seed(settings.seed)
+        model = load_model(description, plan.dtype, settings.trust_remote_code, quantized=bool(settings.qlora))
+        if not plan.loads_beside_engine:
+            engine_asleep()
+        trainer = _trainer(model, settings, description, prepared)
+        fixed = _speed_up(trainer, plan)
+        trainer.examiner, trainer.swap = examiner, swap
+        trainer.may_save_in_background, trainer.reserve = plan.saves_in_background, reserve
+        if swap:
+            swap.adopt(trainer.model, Parking(trainer.model.device, fixed, reserve))
+        engine_asleep()
+        yield trainer
+
+
+def _trainer(model: Any, settings: Settings, description: ModelDescription, prepared: Preparation) -> EvaluatingTrainer:
+    plan = prepared.execution
     forget_earlier_optimizers()
-    set_seed(settings.seed)
-    trainer = EvaluatingTrainer(
-        load_model(description, plan.dtype, settings.trust_remote_code, quantized=bool(settings.qlora)),
+    return EvaluatingTrainer(
+        model,
         plan.arguments,
         train_dataset=prepared.dataset,
         eval_dataset=prepared.dataset.take(1),  # Trainer insists on one. The exam is what gets evaluated.
         processing_class=description.tokenizer,
         peft_config=lora_config(settings),
+        optimizer_cls_and_kwargs=optimizer_for_trainer(plan.optimizer, plan.arguments),
     )
-    trainer.examiner = examiner
-    if examiner.place and plan.swap:
-        trainer.swap = Swap(
-            trainer.model, examiner.renderer, plan.swap, plan.dtype, examiner.place, trainer.run, examiner.engine
-        )
-    trainer.may_save_in_background = True
+
+
+def _speed_up(trainer: EvaluatingTrainer, plan: Execution) -> FixedModel | None:
+    if plan.step.flat_budget and plan.graphs:
+        graphs = GraphedPasses(trainer.model, plan.step.flat_budget, plan.step.rows, plan.longest_row)
+        trainer.take_flat_steps(graphs)
+        return graphs.memory
     if plan.step.flat_budget:
-        trainer.take_flat_steps(plan.step.flat_budget, plan.graphs)
-    yield trainer
+        trainer.take_flat_steps(EagerPasses(trainer.model, plan.step.flat_budget, plan.step.checkpointing))
+    return None

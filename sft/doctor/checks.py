@@ -19,6 +19,7 @@ from sft.errors import InputError
 from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
 from sft.training.execution import Execution
+from sft.training.optimizer import optimizer_name
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield check_token()
     sizes = None
     try:
-        sizes = Sizes.of(settings, describe(settings), _optim(settings)) if settings.model else None
+        sizes = Sizes.of(settings, describe(settings), optimizer_name(settings)) if settings.model else None
     except InputError as error:
         yield Finding("failure", "model", str(error))
     yield from _quick(settings, sizes)
@@ -47,16 +48,12 @@ def before_training(
 def _quick(settings: Settings, sizes: Sizes | None) -> Iterator[Finding]:
     on_gpu = torch.cuda.is_available()
     yield from check_gpu(wanted=settings.engine != "transformers")
-    if settings.qlora or uses_bitsandbytes(_optim(settings)):
+    if settings.qlora or uses_bitsandbytes(optimizer_name(settings)):
         yield check_bitsandbytes("cuda" if on_gpu else "cpu", apart=on_gpu)
     yield check_disk(settings.run_path, sizes.disk(settings.keep_checkpoints) if sizes else None)
     if sizes and sizes.hub_id:
         yield check_cache(sizes.hub_id, sizes.published)
     yield check_ram(sizes.ram(on_gpu) if sizes else None)
-
-
-def _optim(settings: Settings) -> str:
-    return str(settings.trainer.get("optim", "adamw_8bit"))
 
 
 def _heed(findings: Iterable[Finding]) -> None:

@@ -15,6 +15,10 @@ class EngineSize:
     cache_bytes: int
     gpu_share: float | None
     """The share of the GPU that must be free for the engine to start. None without a GPU."""
+    lean: bool = False
+    """Without compiled code and CUDA graphs, which stay on the GPU while it sleeps."""
+    quantized: bool = False
+    """It rounds the weights of its linear layers to FP8 as it takes them."""
 
 
 def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, user: Sequence[str]) -> list[str]:
@@ -33,8 +37,10 @@ def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, u
         "--dtype": dtype,
         "--max-model-len": size.longest,
         **({"--gpu-memory-utilization": f"{size.gpu_share:.3f}"} if size.gpu_share else {}),
+        **({"--quantization": "fp8"} if size.quantized else {}),
     }
     switches = {
+        "--enforce-eager": size.lean and "--enforce-eager" not in user,
         "--enable-sleep-mode": sleeps and size.gpu_share is not None,
         "--trust-remote-code": remote_code,
         "--disable-uvicorn-access-log": True,

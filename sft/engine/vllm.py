@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 class Vllm:
     """One life of a server: started when made, gone after `stop`."""
 
-    def __init__(self, place: Place, launch: Launch, stall_timeout: float) -> None:
+    def __init__(self, place: Place, launch: Launch, stall_timeout: float, wait: bool = True) -> None:
+        """Without `wait`, call `wait_until_ready` before anything but `stop`."""
         self._launch = launch
         self._stall_timeout = stall_timeout
         self.uses_ipc = False
@@ -40,8 +41,12 @@ class Vllm:
         self._server = place.start(launch)
         transport = httpx2.HTTPTransport(uds=str(self._server.socket))
         self._http = httpx2.Client(transport=transport, base_url="http://vllm", trust_env=False)
+        if wait:
+            self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
         try:
-            self._wait_until_ready()
+            self._poll_health()
         except BaseException:
             self.stop()
             raise
@@ -104,7 +109,7 @@ class Vllm:
         )
         return complete(client, questions, self._stall_timeout)
 
-    def _wait_until_ready(self) -> None:
+    def _poll_health(self) -> None:
         size, last_progress = self._log_start, time.monotonic()
         while (status := self._server.ended(wait=0.1)) is None:
             with suppress(httpx2.TransportError):

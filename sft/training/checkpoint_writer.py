@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from sft.run import atomic
+from sft.training.pinned import Reserve
 
 
 class CheckpointWriter:
     """Jobs run one at a time and in order, so a checkpoint is on disk before the job that deletes an older one."""
 
-    def __init__(self, background: bool) -> None:
-        self.background = background
+    def __init__(self, background: bool, reserve: Reserve | None = None) -> None:
+        self.background, self._reserve = background, reserve or Reserve()
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._jobs: list[Future[None]] = []
         self._heavy: list[Callable[[Path], object]] = []
@@ -48,7 +49,9 @@ class CheckpointWriter:
         if isinstance(content, torch.Tensor):
             key = (*path, content.shape, content.dtype)
             if key not in self._buffers:
-                self._buffers[key] = torch.empty(content.shape, dtype=content.dtype)
+                room = self._reserve.take(content.nbytes)
+                room = torch.empty(content.nbytes, dtype=torch.uint8) if room is None else room
+                self._buffers[key] = room.view(content.dtype).view(content.shape)
             return self._buffers[key].copy_(content.detach())
         if isinstance(content, dict):
             return {name: self.snapshot(item, *path, name) for name, item in content.items()}

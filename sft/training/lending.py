@@ -3,14 +3,16 @@
 from typing import Any
 
 import torch
+from peft import PeftModel
 
 from sft.data.examples import Exam
 from sft.data.rendering import Renderer
 from sft.engine.server import Place
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
-from sft.training.memory import Footprint, measure_gpu, plan_swap
+from sft.training.memory import Footprint, measure_gpu
 from sft.training.swap import Swap
+from sft.training.swap_plan import plan_swap
 
 
 def swap_for(
@@ -29,7 +31,8 @@ def swap_for(
     peak = footprint.weights
     if args:
         peak = footprint.training(args.per_device_train_batch_size * _longest_row(trainer), args.gradient_checkpointing)
-    plan = plan_swap(settings.swap, footprint, exam, measure_gpu(model.device), peak)
+    turns = not isinstance(model, PeftModel)  # Not every kind of adapter can be merged from where it is parked.
+    plan = plan_swap(settings.swap, footprint, exam, measure_gpu(model.device), peak, may_take_turns=turns)
     return Swap(model, renderer, plan, dtype, place, run, settings)
 
 

@@ -1,19 +1,15 @@
 """Moving tensors off the GPU and back, without anything that refers to them noticing."""
 
-import logging
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from sft.settings.engine import SwapMode
-from sft.training.host_memory import spare_ram
+from sft.training.fixed_memory import FixedMemory, FixedModel
+from sft.training.pinned import ALIGNMENT, Reserve, pinned
 
-logger = logging.getLogger(__name__)
-
-_ALIGNMENT = 512
 _SLAB = 512 << 20
 """Small, because one long-lived tensor that lands in a slab's spare end keeps all of it on the GPU."""
 
@@ -25,26 +21,37 @@ def model_tensors(model: Any) -> list[torch.Tensor]:
 
 def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
     """The optimizer's state. It has none before its first step."""
+    inner = getattr(optimizer, "optimizer", optimizer)
     states = optimizer.state.values() if optimizer is not None else ()
+    if hasattr(inner, "clip_and_magnify"):  # Its moments are objects that hold tensors.
+        states = [inner.tensors(parameter) for parameter in inner.state]
     return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
 
 
 class Parking:
     """The trainer's side of a swap, in the order of its methods."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._weights, self._optimizer = _Lot(device), _Lot(device)
+    def __init__(self, device: torch.device, fixed: FixedModel | None = None, reserve: Reserve | None = None) -> None:
+        self._device, self._fixed = device, fixed
+        self._weights = _FixedLot(device, reserve, fixed.weights) if fixed else _Lot(device, reserve)
+        self._optimizer = _Lot(device, reserve)
 
     def release_cache(self) -> None:
-        """Give the driver the memory that torch kept from gradients and activations."""
+        """Give the driver the memory that gradients and activations took."""
+        if self._fixed:
+            self._fixed.gradients.vacate()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def copy_out(self, mode: SwapMode, model: Any, optimizer: Any) -> None:
-        """Start copying what `mode` parks. It can still be read until `vacate`."""
+    def copy_out(self, mode: SwapMode, model: Any, optimizer: Any, keep_adapters: bool = False) -> None:
+        """Start copying what `mode` parks. It can still be read until `vacate`, and after that through `read`."""
         self._optimizer.copy_out([] if mode == "park_nothing" else optimizer_tensors(optimizer))
-        self._weights.copy_out(model_tensors(model) if mode in ("park_all", "cold") else [])
+        weights = model_tensors(model) if mode in ("park_all", "cold") else []
+        self._weights.copy_out([tensor for tensor in weights if not (keep_adapters and tensor.requires_grad)])
+
+    def read(self, weight: torch.Tensor) -> torch.Tensor:
+        """A weight where it is now."""
+        return self._weights.read(weight)
 
     def vacate(self) -> None:
         self._optimizer.vacate()
@@ -55,6 +62,8 @@ class Parking:
         """Undo whatever part of the above was done. On return the model can run, and after `wait` it can train."""
         self._weights.make_room()
         self._optimizer.make_room()
+        if self._fixed:
+            self._fixed.gradients.occupy()
         self._weights.copy_back()
         self._optimizer.copy_back(after=self._weights)
         self._weights.wait()
@@ -69,19 +78,16 @@ class _Lot:
     Storages are emptied and refilled in place, so parameters, ties and views stay the same objects.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, reserve: Reserve | None) -> None:
+        self._device, self._reserve = device, reserve or Reserve()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._host = torch.empty(0, dtype=torch.uint8)
         self._parked: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
         self._vacated = False
 
-    def copy_out(self, tensors: Iterable[torch.Tensor]) -> None:
+    def copy_out(self, tensors: Sequence[torch.Tensor]) -> None:
         """Start copying. The tensors can still be read until `vacate`."""
-        storages = {s.data_ptr(): s for t in tensors if t.device == self._device for s in [t.untyped_storage()]}
-        # Most storages are specks, such as an optimizer's scales, that cost a call each and free nothing.
-        speck = sum(storage.nbytes() for storage in storages.values()) // 10_000
-        movable = [storage for storage in storages.values() if storage.nbytes() > speck and storage.resizable()]
+        movable = self._movable(tensors)
         self._parked = list(zip(movable, self._places([storage.nbytes() for storage in movable]), strict=True))
         with self._in_the_background():
             for storage, place in self._parked:
@@ -93,6 +99,13 @@ class _Lot:
         self._vacated = True
         for storage, _ in self._parked:
             storage.resize_(0)
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        own = tensor.untyped_storage()
+        place = next((place for storage, place in self._parked if storage is own), None) if self._vacated else None
+        if place is None:
+            return tensor
+        return place.view(tensor.dtype)[tensor.storage_offset() :].as_strided(tensor.shape, tensor.stride())
 
     def make_room(self) -> None:
         """Allocate what `vacate` freed. The driver is slow at that while a copy runs, so it comes first."""
@@ -121,6 +134,12 @@ class _Lot:
         if self._stream:
             self._stream.synchronize()
 
+    def _movable(self, tensors: Sequence[torch.Tensor]) -> list[torch.UntypedStorage]:
+        storages = {s.data_ptr(): s for t in tensors if t.device == self._device for s in [t.untyped_storage()]}
+        # Most storages are specks, such as an optimizer's scales, that cost a call each and free nothing.
+        speck = sum(storage.nbytes() for storage in storages.values()) // 10_000
+        return [storage for storage in storages.values() if storage.nbytes() > speck and storage.resizable()]
+
     def _in_the_background(self) -> AbstractContextManager[Any]:
         if not self._stream:
             return nullcontext()
@@ -131,24 +150,33 @@ class _Lot:
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
 
     def _places(self, sizes: list[int]) -> Iterator[torch.Tensor]:
-        spans = [size + -size % _ALIGNMENT for size in sizes]
+        spans = [size + -size % ALIGNMENT for size in sizes]
         if sum(spans) > self._host.numel():
-            # Locked pages cannot be swapped out, so where RAM is short a slower swap is the lesser evil.
-            pin = self._stream is not None and sum(spans) < 0.8 * spare_ram()
-            if self._stream and not pin:
-                logger.warning("RAM is short, so parking uses ordinary memory and swaps take longer.")
-            self._host = _pinned(sum(spans)) if pin else torch.empty(sum(spans), dtype=torch.uint8)
+            host = self._reserve.take(sum(spans))
+            if host is None:
+                host = pinned(sum(spans)) if self._stream else torch.empty(sum(spans), dtype=torch.uint8)
+            self._host = host
         offset = 0
         for size, span in zip(sizes, spans, strict=True):
             yield self._host[offset : offset + size]
             offset += span
 
 
-def _pinned(size: int) -> torch.Tensor:
-    """Exactly `size` bytes of page-locked memory. torch's own would round up to a power of two."""
-    host = torch.zeros(size, dtype=torch.uint8)  # Touching the pages on all cores makes locking them quick.
-    runtime: Any = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), size, 0))
-    storage = host.untyped_storage()
-    weakref.finalize(host, lambda: runtime.cudaHostUnregister(storage.data_ptr())).atexit = False
-    return host
+class _FixedLot(_Lot):
+    """For weights that lie in one piece of fixed memory. The model's buffers stay, since graphs hold them too."""
+
+    def __init__(self, device: torch.device, reserve: Reserve | None, memory: FixedMemory) -> None:
+        super().__init__(device, reserve)
+        self._memory, self._storage = memory, memory.bytes().untyped_storage()
+
+    def _movable(self, tensors: Sequence[torch.Tensor]) -> list[torch.UntypedStorage]:
+        return [self._storage] if tensors else []
+
+    def vacate(self) -> None:
+        self.wait()
+        if self._parked:
+            self._vacated = True
+            self._memory.vacate()
+
+    def make_room(self) -> None:
+        self._memory.occupy()

@@ -1,15 +1,19 @@
 """How a training step is carried out in the memory there is. What it computes is the same in every case."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
 
 from sft.errors import InputError
-from sft.training.fast.flat import LONGEST_PASS
 from sft.training.fast.graphs import LENGTH_STEP
-from sft.training.memory import ENGINE_ASLEEP, GIB, Footprint, Gpu
+from sft.training.memory import GIB, Footprint, Gpu
+from sft.training.swap_plan import ENGINE_ASLEEP, LEAN_ENGINE_ASLEEP
 
+_GPU_PASS = 8192
+"""A longer pass is no quicker."""
 _CPU_PASS = 512
 
 
@@ -24,9 +28,9 @@ class StepPlan:
     why_not_flat: str | None = None
 
     def __str__(self) -> str:
-        if self.flat_budget:
-            return f"rows end to end, at most {self.flat_budget} tokens a pass"
         recomputed = " and activation checkpointing" if self.checkpointing else ""
+        if self.flat_budget:
+            return f"rows end to end, with at most {self.flat_budget} tokens a pass{recomputed}"
         return f"TRL's own, with {self.rows} rows a pass{recomputed}; not the fast one, because {self.why_not_flat}"
 
 
@@ -38,22 +42,27 @@ def plan_step(
     why_not_flat: str | None,
     checkpointing: bool | None = None,
 ) -> StepPlan:
-    """The quickest way that fits, beside a sleeping engine if any does. `checkpointing` is the user's, if set."""
-    longest, ways = max(lengths), []
+    """The quickest way that fits, beside a sleeping engine if any does.
+
+    `lengths` are those of the rows, or of the packs. `checkpointing` is the user's, if set.
+    """
+    sizes = np.asarray(lengths)
+    longest, ways = int(sizes.max()), []
+    recomputing = (False, True) if checkpointing is None else (checkpointing,)
     if why_not_flat is None:
-        usual = batch * statistics.fmean(lengths) + 2.5 * math.sqrt(batch) * statistics.pstdev(map(float, lengths))
-        for tokens in (max(longest, min(usual, LONGEST_PASS if gpu else _CPU_PASS)), longest):
+        usual = batch * sizes.mean() + 2.5 * math.sqrt(batch) * sizes.std()
+        most = max(longest, min(usual, _GPU_PASS if gpu else _CPU_PASS))
+        for recompute, tokens in product(recomputing, (most, max(longest, most / 2), longest)):
             budget = math.ceil(tokens / LENGTH_STEP) * LENGTH_STEP
-            logits = 14 * budget * model.vocabulary
-            ways.append(StepPlan(batch, model.training(budget, False) + logits, flat_budget=budget))
-    reason = why_not_flat or "memory is short"
-    divisors = [rows for rows in range(batch, 0, -1) if batch % rows == 0]
-    tries = [(batch, False), *((rows, True) for rows in divisors)]
-    for rows, recompute in tries if checkpointing is None else [(rows, checkpointing) for rows in divisors]:
-        ways.append(StepPlan(rows, model.training(rows * longest, recompute), recompute, why_not_flat=reason))
+            ways.append(StepPlan(batch, model.flat_training(budget, recompute), recompute, budget))
+    else:
+        divisors = [rows for rows in range(batch, 0, -1) if batch % rows == 0]
+        for recompute, rows in product(recomputing, divisors):
+            if rows == batch or recompute == recomputing[-1]:
+                ways.append(StepPlan(rows, model.training(rows * longest, recompute), recompute, None, why_not_flat))
     if gpu is None:
         return ways[0]
-    for engine in (ENGINE_ASLEEP, 0):
+    for engine in (ENGINE_ASLEEP, LEAN_ENGINE_ASLEEP, 0):
         for way in ways:
             if way.peak + engine <= gpu.ours:
                 return way

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from peft import PeftModel
 
 from sft.data.rendering import Renderer
 from sft.engine import handover
@@ -18,12 +19,11 @@ from sft.engine.vllm import Vllm
 from sft.errors import EngineError
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
-from sft.settings.engine import SwapMode
 from sft.training.export import write_description
-from sft.training.memory import Plan
 from sft.training.parking import Parking
 from sft.training.spot_check import spot_check
 from sft.training.stopwatch import Stopwatch
+from sft.training.swap_plan import Plan
 from sft.training.weights import plain_model, weight_stream
 
 logger = logging.getLogger(__name__)
@@ -42,14 +42,45 @@ class Swap:
         run: RunFolder,
         settings: EngineSettings,
     ) -> None:
+        """`model` may be one without weights, until `adopt`."""
         self.plan = plan
         self.has_started = False
         self._model, self._renderer, self._dtype = model, renderer, dtype
         self._place, self._run, self._settings = place, run, settings
         self._device: torch.device = model.device
+        if self._device.type == "meta":
+            self._device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         self._parking = Parking(self._device)
         self._engine: Vllm | None = None
+        self._launched: Vllm | None = None
         logger.info("%s", plan)
+
+    def launch(self) -> None:
+        """Let the engine start while the trainer gets ready. It takes its share of the GPU until `put_to_sleep`."""
+        write_description(self._model, self._renderer, self._run.exchange / "model")
+        flags = serve_flags(
+            self.plan.engine,
+            dtype=str(self._dtype).removeprefix("torch."),
+            sleeps=self.plan.mode != "cold",
+            remote_code=plain_model(self._model)._auto_class is not None,
+            user=self._settings.vllm,
+        )
+        gpu = self._device.index if self._device.type == "cuda" else None
+        launch = Launch(self._run.exchange, flags, self._run.logs / "vllm.log", gpu)
+        logger.info("Starting vLLM. Its log is %s.", launch.log)
+        self._launched = Vllm(self._place, launch, self._settings.stall_timeout, wait=False)
+
+    def put_to_sleep(self) -> None:
+        """Wait for the engine that `launch` started, if there is one."""
+        if self._launched:
+            engine = self._ready()
+            engine.sleep()
+            obstacle = engine.try_ipc()
+            route = f"through files, not by CUDA IPC: {obstacle}" if obstacle else "by CUDA IPC"
+            logger.info("vLLM is ready. Weights go %s.", route)
+
+    def adopt(self, model: Any, parking: Parking) -> None:
+        self._model, self._parking = model, parking
 
     def answer(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         """The checksum of the current weights, and their answers."""
@@ -71,9 +102,13 @@ class Swap:
         engine = self._engine or self._start_asleep(optimizer, watch)
         self._parking.release_cache()  # The engine's weights take the room of the gradients.
         watch.lap("release_cache")
+        if self.plan.in_turns:
+            self._parking.copy_out("park_all", self._model, optimizer, isinstance(self._model, PeftModel))
+            self._parking.vacate()
+            watch.lap("park")
         engine.wake("weights")
         watch.lap("wake_weights")
-        checksum = engine.load(self._weights_while_parking(optimizer))
+        checksum = engine.load(self._weights(optimizer, parked=self.plan.in_turns))
         watch.lap("hand_over")
         self._parking.vacate()
         watch.lap("park")
@@ -87,12 +122,13 @@ class Swap:
 
     def _cold(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         sent = Checksum()
-        weights = handover.summed(self._weights_while_parking(optimizer), sent)
+        weights = handover.summed(self._weights(optimizer, parked=False), sent)
         parcels = list(handover.by_file(weights, self._run.exchange))
         watch.lap("hand_over")
         self._parking.vacate()
         watch.lap("park")
-        engine = self._start()
+        self.launch()
+        engine = self._ready()
         watch.lap("start")
         checksum = engine.load_parcels(parcels, sent)
         watch.lap("hand_over")
@@ -102,50 +138,36 @@ class Swap:
         watch.lap("stop")
         return checksum, answers
 
-    @property
-    def _parks(self) -> SwapMode:
-        """Falling back on the cold swap must not move weights whose addresses CUDA graphs hold."""
-        return "park_optimizer" if self.plan.keeps_graphs and self.plan.mode == "cold" else self.plan.mode
-
-    def _weights_while_parking(self, optimizer: Any) -> Iterator[Bucket]:
-        buckets = weight_stream(self._model, self.plan.bucket_bytes)
+    def _weights(self, optimizer: Any, parked: bool) -> Iterator[Bucket]:
+        buckets = weight_stream(self._model, self.plan.bucket_bytes, self._parking.read)
         # The first bucket maps the shared memory, which the driver would hold up until the copies had ended.
         yield next(buckets)
-        self._parking.copy_out(self._parks, self._model, optimizer)
+        if not parked:
+            self._parking.copy_out(self.plan.mode, self._model, optimizer)
         yield from buckets
 
     def _start_asleep(self, optimizer: Any, watch: Stopwatch) -> Vllm:
-        self._parking.copy_out(self._parks, self._model, optimizer)
+        self._parking.copy_out(self.plan.mode, self._model, optimizer)
         self._parking.vacate()
-        engine = self._start()
-        engine.sleep()
+        self.launch()
+        self.put_to_sleep()
         self._parking.bring_back()
         self._parking.wait()
-        obstacle = engine.try_ipc()
-        logger.info("Weights go %s.", f"through files, not by CUDA IPC: {obstacle}" if obstacle else "by CUDA IPC")
         watch.lap("start")
-        return engine
-
-    def _start(self) -> Vllm:
-        write_description(self._model, self._renderer, self._run.exchange / "model")
-        flags = serve_flags(
-            self.plan.engine,
-            dtype=str(self._dtype).removeprefix("torch."),
-            sleeps=self.plan.mode != "cold",
-            remote_code=plain_model(self._model)._auto_class is not None,
-            user=self._settings.vllm,
-        )
-        gpu = self._device.index if self._device.type == "cuda" else None
-        launch = Launch(self._run.exchange, flags, self._run.logs / "vllm.log", gpu)
-        logger.info("Starting vLLM. Its log is %s.", launch.log)
-        self._engine = Vllm(self._place, launch, self._settings.stall_timeout)
-        self.has_started = True
+        assert self._engine
         return self._engine
 
+    def _ready(self) -> Vllm:
+        engine, self._launched = self._launched, None
+        assert engine
+        engine.wait_until_ready()
+        self._engine, self.has_started = engine, True
+        return engine
+
     def stop(self) -> None:
-        if self._engine:
-            self._engine.stop()
-        self._engine = None
+        if engine := self._engine or self._launched:
+            engine.stop()
+        self._engine = self._launched = None
         shutil.rmtree(self._run.exchange, ignore_errors=True)
 
     def answer_persistently(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:

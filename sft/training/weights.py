@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 from weakref import WeakSet
@@ -20,17 +20,20 @@ from sft.errors import InputError
 BUCKET_BYTES = 512 << 20
 _SAVED_AS_LIVE: WeakSet[Any] = WeakSet()
 """Models found to need no conversion. Finding that out takes longer than handing over their weights."""
+_Read = Callable[[torch.Tensor], torch.Tensor]
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
-def weight_stream(model: Any, bucket_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
+def weight_stream(
+    model: Any, bucket_bytes: int = BUCKET_BYTES, read: _Read = lambda tensor: tensor
+) -> Iterator[Bucket]:
     """The model as a plain checkpoint, adapters merged. The live weights are read and never written.
 
-    A bucket holds at most `bucket_bytes`, unless it is a single larger tensor.
+    A bucket holds at most `bucket_bytes`, unless it is a single larger tensor. `read` finds weights that are parked.
     """
     bucket: Bucket = {}
     size = 0
-    for name, tensor in _saved_tensors(model):
+    for name, tensor in _saved_tensors(model, read):
         if bucket and size + tensor.nbytes > bucket_bytes:
             yield bucket
             bucket, size = {}, 0
@@ -74,9 +77,9 @@ def tied_copies(model: Any) -> set[str]:
 
 
 @torch.no_grad()
-def _saved_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _saved_tensors(model: Any, read: _Read) -> Iterator[tuple[str, torch.Tensor]]:
     plain, copies = plain_model(model), tied_copies(model)
-    live = ((name, tensor) for name, tensor in _merged(plain, "") if name not in copies)
+    live = ((name, tensor) for name, tensor in _merged(plain, "", read) if name not in copies)
     if plain in _SAVED_AS_LIVE:
         yield from live
         return
@@ -96,13 +99,14 @@ def _is_plain_lora(module: Any) -> bool:
     return linear and not module.lora_variant and not any(module.lora_bias.values())
 
 
-def _merged(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _merged(module: Any, prefix: str, read: _Read) -> Iterator[tuple[str, torch.Tensor]]:
     if _is_plain_lora(module):
         # The common case, without the copy of the module that the general one below needs.
-        for name, tensor in _merged(module.get_base_layer(), prefix):
+        for name, tensor in _merged(module.get_base_layer(), prefix, read):
             for adapter in module.active_adapters if name == f"{prefix}weight" else ():
                 if adapter in module.lora_A and adapter not in module.merged_adapters:
-                    tensor = (tensor + module.get_delta_weight(adapter)).to(tensor.dtype)
+                    delta = module.get_delta_weight(adapter)
+                    tensor = (tensor.to(delta.device) + delta).to(tensor.dtype)
             yield name, tensor
     elif isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
         spare = copy.deepcopy(module)
@@ -111,17 +115,17 @@ def _merged(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
         else:
             spare.merge()
             bare = spare.get_base_layer()
-        yield from _merged(bare, prefix)
+        yield from _merged(bare, prefix, read)
     elif state := getattr(module._parameters.get("weight"), "quant_state", None):
         from bitsandbytes.functional import dequantize_4bit
 
-        yield f"{prefix}weight", dequantize_4bit(module.weight.data, state)
+        yield f"{prefix}weight", dequantize_4bit(read(module.weight.data).to(module.weight.device), state)
         if module.bias is not None:
-            yield f"{prefix}bias", module.bias.detach()
+            yield f"{prefix}bias", read(module.bias.detach())
     else:
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield prefix + name, tensor.detach()
+                yield prefix + name, read(tensor.detach())
         for name, child in module._modules.items():
             if child is not None:
-                yield from _merged(child, f"{prefix}{name}.")
+                yield from _merged(child, f"{prefix}{name}.", read)

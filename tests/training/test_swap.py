@@ -1,6 +1,7 @@
 """Whole runs through the swap."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from trl import SFTConfig
 import sft
 from sft.errors import EngineError
 from sft.training.parking import Parking
+from sft.training.swap_plan import plan_swap
 from tests.support import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -100,6 +102,37 @@ def test_garbage_with_status_200_gets_no_score_and_the_best_stays(job, mock_vllm
     assert not mock_vllm.survivors()
 
 
+def planned_with(monkeypatch, quantized=False):
+    """Plan as for a GPU on which the two copies of the weights do not fit together."""
+
+    def plan(*arguments):
+        roomy = plan_swap("park_all", *arguments[1:5])
+        engine = replace(roomy.engine, lean=True, quantized=quantized)
+        return replace(roomy, in_turns=True, engine=engine, bucket_bytes=20_000)
+
+    monkeypatch.setattr("sft.training.execution.plan_swap", plan)
+
+
+@pytest.mark.parametrize("recipe", [{}, {"lora": 4}, {"qlora": 4}])
+def test_weights_handed_over_from_where_they_are_parked_are_the_same(job, mock_vllm, monkeypatch, recipe):
+    embedded = job(name="embedded", **recipe)
+    planned_with(monkeypatch)
+    served = job(name="served", engine="process", **recipe)
+    ours, theirs = ([tiny.evaluation(run["output_dir"], step) for step in (0, 2, 4)] for run in (served, embedded))
+    assert [(e["predictions"], e["checksum"]) for e in ours] == [(e["predictions"], e["checksum"]) for e in theirs]
+    assert "Trying again" not in (served["output_dir"] / "logs/train.log").read_text()
+
+
+@pytest.mark.gpu
+def test_qlora_served_in_fp8_answers_from_each_steps_weights(job, monkeypatch):
+    planned_with(monkeypatch, quantized=True)
+    result = job(qlora=16, max_steps=60, eval_steps=30, learning_rate=5e-3)
+    assert result["unscored"] == []
+    assert len({tuple(tiny.evaluation(result["output_dir"], step)["predictions"]) for step in (0, 60)}) == 2
+    assert "Trying again" not in (result["output_dir"] / "logs/train.log").read_text()
+    assert "'quantization': 'fp8'" in (result["output_dir"] / "logs/vllm.log").read_text()
+
+
 def test_an_engine_that_cannot_start_ends_the_run_before_training(job, mock_vllm, tmp_path):
     mock_vllm.inject("die_at_start")
     with pytest.raises(EngineError, match="Free memory"):
@@ -135,5 +168,5 @@ def test_the_trainer_holds_still_while_the_engine_starts_or_falls_asleep(job, mo
     wanted = {"start", "vacate", "bring_back", "/wake_up", "/sleep"}
     order = [event["route"] for event in mock_vllm.journal() if event["route"] in wanted]
     back = ["/sleep", "bring_back"]
-    assert order == ["vacate", "start", *back, *["/wake_up", "vacate", "/wake_up", *back] * 2]
+    assert order == ["start", "/sleep", *["/wake_up", "vacate", "/wake_up", *back] * 2]
     assert "--kv-cache-memory-bytes" in mock_vllm.journal("start")[0]["argv"]

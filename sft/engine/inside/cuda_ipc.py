@@ -26,19 +26,19 @@ class SharedMemory:
         self._owned = handle is None
         self._address = ctypes.c_uint64()
         if handle is None:
-            _call("cuMemAlloc_v2", ctypes.byref(self._address), ctypes.c_size_t(size))
+            call_driver("cuMemAlloc_v2", ctypes.byref(self._address), ctypes.c_size_t(size))
             exported = _Handle()
             try:
-                _call("cuIpcGetMemHandle", ctypes.byref(exported), self._address)
+                call_driver("cuIpcGetMemHandle", ctypes.byref(exported), self._address)
             except RuntimeError:
-                _call("cuMemFree_v2", self._address)
+                call_driver("cuMemFree_v2", self._address)
                 raise
             handle = bytes(exported).hex()
         else:
             imported = _Handle.from_buffer_copy(bytes.fromhex(handle))
-            _call("cuIpcOpenMemHandle_v2", ctypes.byref(self._address), imported, _LAZY_PEER_ACCESS)
+            call_driver("cuIpcOpenMemHandle_v2", ctypes.byref(self._address), imported, _LAZY_PEER_ACCESS)
         self.handle = handle
-        self._bytes = torch.as_tensor(_Bytes(self._address.value, size), device="cuda")
+        self._bytes = torch.as_tensor(DeviceBytes(self._address.value, size), device="cuda")
 
     def tensor(self, offset: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
@@ -46,11 +46,14 @@ class SharedMemory:
 
     def close(self) -> None:
         torch.cuda.current_stream().synchronize()
-        _call("cuMemFree_v2" if self._owned else "cuIpcCloseMemHandle", self._address)
+        call_driver("cuMemFree_v2" if self._owned else "cuIpcCloseMemHandle", self._address)
 
 
-class _Bytes:
-    def __init__(self, address: int, size: int) -> None:
+class DeviceBytes:
+    """What `torch.as_tensor` makes a tensor of. That keeps the `owner` alive."""
+
+    def __init__(self, address: int, size: int, owner: object = None) -> None:
+        self._owner = owner
         self.__cuda_array_interface__ = {
             "data": (address, False),
             "shape": (size,),
@@ -64,7 +67,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(function: str, *arguments: Any) -> None:
+def call_driver(function: str, *arguments: Any) -> None:
     if status := getattr(_driver(), function)(*arguments):
         name = ctypes.c_char_p()
         _driver().cuGetErrorName(status, ctypes.byref(name))

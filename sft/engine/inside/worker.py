@@ -109,13 +109,19 @@ class _Load:
                     self._unloaded.add(name)
             layerwise.finalize_layerwise_reload(self._model, self._config)
         floats = self._floats()
-        poisoned = torch.stack([parameter.amax().float() for parameter in floats.values()]).isnan().tolist()
+        poisoned = torch.stack([_has_nan(parameter) for parameter in floats.values()]).tolist()
         self._unloaded |= {name for name, bad in zip(floats, poisoned, strict=True) if bad}
         self._parcels.close()
+        if self._layerwise and self._device.type == "cuda":
+            torch.cuda.empty_cache()  # The KV cache needs the room in which the layers were built.
         return {"checksum": self._checksum.hexdigest(), "unloaded": sorted(self._unloaded)}
 
     def _floats(self) -> dict[str, torch.Tensor]:
         return {name: p.data for name, p in self._model.named_parameters() if p.is_floating_point() and p.numel()}
+
+
+def _has_nan(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.isnan().any() if tensor.itemsize == 1 else tensor.amax().isnan()  # FP8 has no amax.
 
 
 def _is_repacked(module: Any, device: torch.device) -> bool:

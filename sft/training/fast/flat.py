@@ -3,25 +3,22 @@
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import log_softmax, nll_loss
 
 from sft.data.examples import NO_LOSS
-from sft.training.attention import without_cudnn
-from sft.training.fast.passes import POSITIONS, STEP_TARGETS, TARGETS, TOKENS
+from sft.training.fast.decoder import add_weight_gradient, last_hidden
+from sft.training.fast.kernels import FusedKernels, PlainKernels, Tensor
+from sft.training.fast.passes import POSITIONS, STEP_TARGETS, TARGETS, TOKENS, Pass
 from sft.training.weights import plain_model
 
-LONGEST_PASS = 2048
-"""Past this, the square attention mask and the full logits cost more than padding does."""
+LOGITS_AT_ONCE = 512
+"""Tokens whose logits exist at the same time."""
 
-# Dense decoders whose logits are their head's output, and whose layers see other tokens only through the mask.
 _SUITED = {"llama", "mistral", "qwen2", "qwen3"}
 _CHANGES_THE_STEP = [
     "activation_offloading",
-    "gradient_checkpointing",
     "label_smoothing_factor",
     "neftune_noise_alpha",
-    "packing",
-    "padding_free",
     "torch_compile",
     "use_liger_kernel",
 ]
@@ -31,37 +28,54 @@ def why_not_flat(config: Any, arguments: Any, longest_row: int) -> str | None:
     """What would make this path compute something other than TRL's step."""
     if config.model_type not in _SUITED:
         return f"it is not tested on {config.model_type} models"
+    if getattr(config, "auto_map", None):
+        return "the model brings its own code"
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if config.hidden_act != "silu" or head % 8 or head > 256:
+        return "its kernels do not suit the model's activation or heads"
     if config.attention_dropout:
         return "the model uses dropout"
     if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
         return "the model's positions depend on the batch's length"
-    if longest_row > min(LONGEST_PASS, getattr(config, "sliding_window", None) or LONGEST_PASS):
-        return f"a row has {longest_row} tokens"
+    if longest_row > (getattr(config, "sliding_window", None) or longest_row):
+        return f"a row has {longest_row} tokens, which is past the model's sliding window"
     changed = [name for name in _CHANGES_THE_STEP if getattr(arguments, name)]
     changed += ["loss_type"] * (arguments.loss_type != "nll")
     return f"--trainer sets {changed[0]}" if changed else None
 
 
-def forward_backward(model: Any, lines: torch.Tensor) -> torch.Tensor:
+def forward_backward(model: Any, part: Pass, recompute: bool = False, capturable: bool = False) -> Tensor:
     """Add one pass's gradients to the model's, and return its share of the step's loss.
 
-    On a GPU nothing here waits for a value, and no shape depends on one, so it can be captured as a graph.
+    If `capturable`, nothing waits for a value and no shape depends on one, as a CUDA graph requires.
     """
-    plain, targets = plain_model(model), lines[TARGETS]
+    plain = plain_model(model)
+    lines = part.lines.to(plain.device)
+    chosen = slice(None) if capturable else (lines[TARGETS] != NO_LOSS).nonzero()[:, 0]
     row = (lines[POSITIONS] == 0).cumsum(0)
-    own_row_so_far = (row[:, None] == row[None, :]).tril()
-    mask = torch.zeros_like(own_row_so_far, dtype=plain.dtype).masked_fill_(~own_row_so_far, -torch.inf)
-    mixed = lines.is_cuda and plain.dtype == torch.bfloat16
-    with torch.autocast("cuda", torch.bfloat16, enabled=mixed, cache_enabled=False), without_cudnn():
-        hidden = plain.base_model(
-            input_ids=lines[TOKENS][None],
-            position_ids=lines[POSITIONS][None],
-            attention_mask=mask[None, None],
-            use_cache=False,
-        ).last_hidden_state[0]
-        if not lines.is_cuda:
-            hidden, targets = hidden[targets != NO_LOSS], targets[targets != NO_LOSS]
-        logits = plain.get_output_embeddings()(hidden)
-    loss = cross_entropy(logits.float(), targets, ignore_index=NO_LOSS, reduction="sum") / lines[STEP_TARGETS, 0]
-    loss.backward()
-    return loss.detach()
+    bounds = torch.searchsorted(row, torch.arange(1, part.rows + 2, device=row.device), out_int32=True)
+    fused = lines.is_cuda and plain.dtype == torch.bfloat16
+    kernels = (FusedKernels if fused else PlainKernels)(bounds, part.longest)
+    with torch.autocast("cuda", torch.bfloat16, enabled=fused, cache_enabled=False):
+        hidden = last_hidden(plain.base_model, lines[TOKENS], lines[POSITIONS], kernels, recompute)[chosen]
+    head = plain.get_output_embeddings().weight
+    loss, gradient = _through_the_head(head, hidden.detach(), lines[TARGETS][chosen], lines[STEP_TARGETS, 0])
+    hidden.backward(gradient)
+    return loss
+
+
+@torch.no_grad()
+def _through_the_head(head: Tensor, hidden: Tensor, targets: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and its gradient for `hidden`, a few tokens at a time: all logits at once would fill the GPU."""
+    total, gradients = torch.zeros((), device=head.device), []
+    for inputs, wanted in zip(hidden.split(LOGITS_AT_ONCE), targets.split(LOGITS_AT_ONCE), strict=True):
+        logits = (inputs @ head.T).requires_grad_()
+        with torch.enable_grad():
+            scores = log_softmax(logits, 1, dtype=torch.float32)
+            loss = nll_loss(scores, wanted, ignore_index=NO_LOSS, reduction="sum") / count
+        (gradient,) = torch.autograd.grad(loss, logits)
+        if head.requires_grad:
+            add_weight_gradient(head, inputs, gradient)
+        gradients.append(gradient @ head)
+        total += loss
+    return total, torch.cat(gradients)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,37 +12,57 @@ from sft.data.examples import NO_LOSS
 TOKENS, POSITIONS, TARGETS, STEP_TARGETS = range(4)
 """The lines of a pass. The last repeats one number: how many targets the whole step has."""
 
-
-@dataclass(frozen=True)
-class Passes:
-    """Not a plain list, so that the data loader leaves it on the CPU."""
-
-    tensors: list[torch.Tensor]
+_Row = tuple[list[int], list[int]]
+"""Its tokens, and what each of them should predict."""
 
 
 @dataclass(frozen=True)
-class PassCollator:
-    budget: int
-    multiple: int = 1
-    """Each pass is padded to a multiple of this length."""
+class Pass:
+    lines: torch.Tensor
+    rows: int
+    """No fewer than it holds. Its padding counts as a row."""
+    longest: int
+    """No less than its longest row."""
 
-    def __call__(self, rows: Sequence[dict[str, Any]]) -> dict[str, Passes]:
-        groups: list[list[dict[str, Any]]] = []
+
+@dataclass(frozen=True)
+class Step:
+    """Not a plain list, so that the data loader leaves it as it is."""
+
+    rows: list[_Row]
+
+    @property
+    def longest(self) -> int:
+        return max(len(tokens) for tokens, _ in self.rows)
+
+    def passes(self, budget: int, multiple: int = 1) -> list[Pass]:
+        """Each is padded to a `multiple`. A row that is past the budget gets a pass of its own."""
+        groups: list[list[_Row]] = []
         room = 0
-        for row in rows:
-            if len(row["input_ids"]) > room:
+        for row in self.rows:
+            if len(row[0]) > room:
                 groups.append([])
-                room = self.budget
+                room = budget
             groups[-1].append(row)
-            room -= len(row["input_ids"])
-        count = sum(label != NO_LOSS for row in rows for label in row["labels"][1:])
-        return {"passes": Passes([self._join(group, count) for group in groups])}
+            room -= len(row[0])
+        count = sum(len(targets) - targets.count(NO_LOSS) for _, targets in self.rows)
+        return [_join(group, max(count, 1), multiple) for group in groups]
 
-    def _join(self, rows: list[dict[str, Any]], count: int) -> torch.Tensor:
-        tokens = [token for row in rows for token in row["input_ids"]]
-        positions = [position for row in rows for position in range(len(row["input_ids"]))]
-        targets = [label for row in rows for label in [*row["labels"][1:], NO_LOSS]]
-        # At position 0, each padding token is a row of its own.
-        pad = -len(tokens) % self.multiple
-        lines = [tokens + [0] * pad, positions + [0] * pad, targets + [NO_LOSS] * pad, [count] * (len(tokens) + pad)]
-        return torch.tensor(lines)
+
+def collate(examples: Sequence[dict[str, Any]]) -> dict[str, Step]:
+    rows = []
+    for example in examples:
+        tokens, labels = example["input_ids"], example["labels"]
+        # TRL's packs say where their rows end.
+        for start, end in pairwise([0, *accumulate(example.get("seq_lengths") or [len(tokens)])]):
+            rows.append((tokens[start:end], [*labels[start + 1 : end], NO_LOSS]))
+    return {"passes": Step(rows)}
+
+
+def _join(rows: list[_Row], count: int, multiple: int) -> Pass:
+    if pad := -sum(len(tokens) for tokens, _ in rows) % multiple:
+        rows = [*rows, ([0] * pad, [NO_LOSS] * pad)]
+    tokens = [token for row, _ in rows for token in row]
+    positions = [position for row, _ in rows for position in range(len(row))]
+    targets = [target for _, row in rows for target in row]
+    return Pass(torch.tensor([tokens, positions, targets, [count] * len(tokens)]), len(rows), max(positions) + 1)

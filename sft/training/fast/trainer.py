@@ -7,40 +7,38 @@ from typing import Any
 import torch
 from trl import SFTTrainer
 
-from sft.training.fast.flat import forward_backward
-from sft.training.fast.graphs import LENGTH_STEP, GraphedPasses
-from sft.training.fast.passes import PassCollator
+from sft.training.fast.eager import EagerPasses
+from sft.training.fast.graphs import GraphedPasses
+from sft.training.fast.passes import collate
 
 
 class FastTrainer(SFTTrainer):
     """Plain TRL until `take_flat_steps` is called."""
 
     args: Any
-    _graphed: GraphedPasses | None = None
+    _passes: EagerPasses | GraphedPasses | None = None
 
-    def take_flat_steps(self, budget: int, graphs: bool) -> None:
-        self.data_collator = PassCollator(budget, LENGTH_STEP if graphs else 1)
-        self._graphed = GraphedPasses(self.model, budget) if graphs else None
+    def take_flat_steps(self, passes: EagerPasses | GraphedPasses) -> None:
+        self.data_collator, self._passes = collate, passes
         self.args.logging_nan_inf_filter = False  # It waits for the GPU at every step.
 
     def training_step(self, model: Any, inputs: dict[str, Any], *more: Any, **options: Any) -> torch.Tensor:
-        if "passes" not in inputs:
+        if not self._passes:
             return super().training_step(model, inputs, *more, **options)
         if not model.training:
             model.train()
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
-        passes = inputs["passes"].tensors
-        if self._graphed:
-            return self._graphed.run(passes)
-        return torch.stack([forward_backward(model, lines.to(model.device)) for lines in passes]).sum()
+        return self._passes.run(inputs["passes"])
 
     def train(self, *arguments: Any, **options: Any) -> Any:
-        try:
-            with _optimizer_unhindered(isinstance(self.data_collator, PassCollator) and "paged" not in self.args.optim):
-                return super().train(*arguments, **options)
-        finally:
-            self._graphed = None
+        with _optimizer_unhindered(self._passes is not None and "paged" not in self.args.optim):
+            return super().train(*arguments, **options)
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        if clip := getattr(self.optimizer.optimizer, "clip_and_magnify", None):
+            return clip()
+        return super()._clip_grad_norm(model)
 
 
 @contextmanager

@@ -7,8 +7,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 from trl import SFTConfig
 
-from sft.training.fast.flat import why_not_flat
-from sft.training.fast.passes import POSITIONS, TARGETS, TOKENS, PassCollator
+from sft.training.fast.eager import EagerPasses
+from sft.training.fast.flat import forward_backward, why_not_flat
+from sft.training.fast.graphs import GraphedPasses
+from sft.training.fast.passes import POSITIONS, TARGETS, TOKENS, collate
 from sft.training.fast.trainer import FastTrainer
 from tests.support import tiny
 
@@ -30,37 +32,100 @@ def step(trainer, batch):
     return loss.item(), {name: p.grad.clone() for name, p in trainer.model.named_parameters() if p.requires_grad}
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("kind", [LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_flat_passes_give_trls_loss_and_gradients(tmp_path, device, kind, lora):
-    model = tiny.model(kind=kind, attention_dropout=0.0)
-    if lora:
-        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
-    batches = [rows([9, 120, 2, 40]), rows([200, 100, 150], seed=1), rows([5, 30], seed=2)]
+def trainer_for(model, folder, batch, device="cpu", **more):
     trainer = FastTrainer(
         model,
-        arguments(tmp_path, device),
-        train_dataset=Dataset.from_list(batches[0]),
+        arguments(folder, device, **more),
+        train_dataset=Dataset.from_list(batch),
         processing_class=tiny.tokenizer(),
     )
     trainer.create_optimizer()
-    plain = [step(trainer, batch) for batch in batches]
-    for graphs in {False, device == "cuda"}:
-        trainer.take_flat_steps(256, graphs)
-        for batch, (loss, gradients) in zip(batches, plain, strict=True):
-            flat_loss, flat_gradients = step(trainer, batch)
-            assert flat_loss == pytest.approx(loss, rel=1e-4)
-            torch.testing.assert_close(flat_gradients, gradients, atol=1e-4, rtol=1e-3)
+    return trainer
+
+
+def steady(kind=LlamaConfig, lora=False):
+    model = tiny.model(kind=kind, attention_dropout=0.0)
+    adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return get_peft_model(model, adapter) if lora else model
+
+
+BATCHES = [rows([9, 120, 2, 40]), rows([200, 100, 150], seed=1), rows([5, 30], seed=2)]
+KINDS = [LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_flat_passes_give_trls_loss_and_gradients(tmp_path, monkeypatch, kind, lora):
+    monkeypatch.setattr("sft.training.fast.flat.LOGITS_AT_ONCE", 50)
+    trainer = trainer_for(steady(kind, lora), tmp_path, BATCHES[0])
+    plain = [step(trainer, batch) for batch in BATCHES]
+    for recompute in (False, True):
+        trainer.take_flat_steps(EagerPasses(trainer.model, 256, recompute))
+        for batch, expected in zip(BATCHES, plain, strict=True):
+            torch.testing.assert_close(step(trainer, batch), expected, atol=1e-4, rtol=1e-3)
+
+
+def distance(result, exact):
+    """The largest relative error of the loss and of any parameter's gradient."""
+    errors = [((result[1][name] - wanted).norm() / wanted.norm()).item() for name, wanted in exact[1].items()]
+    return max(*errors, abs(result[0] / exact[0] - 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_fused_kernels_and_graphs_are_as_close_to_fp32_as_trl_in_bf16(tmp_path, monkeypatch, kind, lora):
+    monkeypatch.setattr("sft.training.fast.kernels._WORTH_A_CUDNN_PLAN", 200)
+    model = steady(kind, lora).bfloat16().float()
+    trainer = trainer_for(model, tmp_path, BATCHES[0], "cuda")
+    exact = [step(trainer, batch) for batch in BATCHES]
+    trainer.take_flat_steps(EagerPasses(model, 256, recompute=False))
+    assert distance(step(trainer, BATCHES[0]), exact[0]) < 0.01
+    trainer = trainer_for(model.bfloat16(), tmp_path, BATCHES[0], "cuda")
+    allowed = 1.5 * max(distance(step(trainer, batch), wanted) for batch, wanted in zip(BATCHES, exact, strict=True))
+    assert allowed < 0.2
+    for passes in (EagerPasses(model, 256, False), EagerPasses(model, 256, True), GraphedPasses(model, 256, 4, 200)):
+        trainer.take_flat_steps(passes)
+        for batch, wanted in zip(BATCHES, exact, strict=True):
+            assert distance(step(trainer, batch), wanted) < allowed
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
+def test_packs_give_trls_loss_and_gradients(tmp_path, strategy):
+    batch = rows([9, 20, 2, 40, 31, 17, 60])
+    trainer = trainer_for(steady(), tmp_path, batch, packing=True, packing_strategy=strategy, max_length=64)
+    packs = list(trainer.train_dataset)
+    assert len(packs) < len(batch)
+    expected = step(trainer, packs)
+    trainer.take_flat_steps(EagerPasses(trainer.model, 128, recompute=False))
+    torch.testing.assert_close(step(trainer, packs), expected, atol=1e-4, rtol=1e-3)
+
+
+def test_a_batch_that_runs_out_of_memory_is_split_and_then_recomputed(tmp_path, monkeypatch):
+    trainer = trainer_for(steady(), tmp_path, BATCHES[1])
+    expected, fits = step(trainer, BATCHES[1]), {False: 199, True: 200}
+
+    def short_of_memory(model, part, recompute):
+        loss = forward_backward(model, part, recompute)  # A failed pass leaves gradients behind.
+        if part.lines.shape[1] > fits[recompute]:
+            raise torch.OutOfMemoryError
+        return loss
+
+    monkeypatch.setattr("sft.training.fast.eager.forward_backward", short_of_memory)
+    trainer.take_flat_steps(EagerPasses(trainer.model, 512, recompute=False))
+    torch.testing.assert_close(step(trainer, BATCHES[1]), expected, atol=1e-4, rtol=1e-3)
+    with pytest.raises(torch.OutOfMemoryError):
+        step(trainer, rows([201]))
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.lists(st.integers(2, 32), min_size=1, max_size=9), st.sampled_from([1, 8]))
 def test_passes_keep_to_the_budget_and_no_target_crosses_a_row(lengths, multiple):
     batch = rows(lengths)
-    passes = PassCollator(32, multiple)(batch)["passes"].tensors
-    assert all(lines.shape[1] <= 32 and lines.shape[1] % multiple == 0 for lines in passes)
-    lines = torch.cat(passes, 1)
+    passes = collate(batch)["passes"].passes(32, multiple)
+    assert all(part.lines.shape[1] <= 32 and part.lines.shape[1] % multiple == 0 for part in passes)
+    assert all((part.lines[POSITIONS] == 0).sum() == part.rows for part in passes)
+    lines = torch.cat([part.lines for part in passes], 1)
     assert lines[TOKENS][lines[TOKENS] > 0].tolist() == [token for row in batch for token in row["input_ids"]]
     assert lines[TARGETS][lines[TARGETS] >= 0].tolist() == [x for row in batch for x in row["labels"] if x >= 0]
     assert (lines[TARGETS][lines[POSITIONS].roll(-1) == 0] == -100).all()
@@ -72,7 +137,8 @@ def test_passes_keep_to_the_budget_and_no_target_crosses_a_row(lengths, multiple
         (GPT2Config(), {}, 9, "gpt2"),
         (LlamaConfig(attention_dropout=0.1), {}, 9, "dropout"),
         (MistralConfig(sliding_window=8), {}, 9, "9 tokens"),
-        (LlamaConfig(), {}, 3000, "3000 tokens"),
+        (LlamaConfig(hidden_act="gelu"), {}, 9, "activation"),
+        (LlamaConfig(auto_map={"AutoModel": "own.Model"}), {}, 9, "own code"),
         (LlamaConfig(), {"loss_type": "dft"}, 9, "loss_type"),
         (LlamaConfig(), {"neftune_noise_alpha": 5}, 9, "neftune"),
     ],
@@ -98,11 +164,15 @@ def test_a_run_ends_with_the_same_weights_on_either_path_and_says_which_it_took(
 
 @pytest.mark.gpu
 def test_graphs_parking_and_background_saves_leave_training_untouched(job, steady_model, monkeypatch):
-    recipe = {"model": steady_model, "max_steps": 12, "swap": "park_optimizer", "vllm": "--enforce-eager"}
+    recipe = {"model": steady_model, "max_steps": 12, "swap": "park_all", "vllm": "--enforce-eager"}
     evaluated = job(name="evaluated", eval_steps=4, **recipe)
     assert evaluated["unscored"] == []
-    assert "CUDA graphs" in (evaluated["output_dir"] / "logs/train.log").read_text()
+    log = (evaluated["output_dir"] / "logs/train.log").read_text()
+    assert "replayed as CUDA graphs. Optimizer: compensated" in log and "Trying again" not in log
+    assert len({tiny.evaluation(evaluated["output_dir"], step)["checksum"] for step in (0, 4, 8, 12)}) == 4
     monkeypatch.setattr("sft.training.trainer.EvaluatingTrainer.evaluate", lambda self, **_: {})
+    for method in ("launch", "put_to_sleep"):
+        monkeypatch.setattr(f"sft.training.swap.Swap.{method}", lambda self: None)
     plain = job(name="plain", trainer={"save_steps": 4}, keep_checkpoints=3, **recipe)
     for step in (evaluated["best_step"], 12):
         assert tiny.same_weights(

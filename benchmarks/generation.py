@@ -1,0 +1,144 @@
+"""Time the answers to GSM8K's test set: through sft's swap, by vLLM in process, and by transformers.
+
+Each way has a process of its own, and first answers other prompts to warm up.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import torch
+from setting import gsm8k_exam, load_gsm8k, parser, random_model
+from transformers import GenerationConfig
+
+from sft.engine.interface import Questions
+from sft.engine.process import ChildProcesses
+from sft.run.folder import RunFolder
+from sft.settings import EngineSettings
+from sft.training.attention import without_cudnn
+from sft.training.export import write_description
+from sft.training.memory import Footprint, measure_gpu
+from sft.training.stopwatch import Stopwatch
+from sft.training.swap import Swap
+from sft.training.swap_plan import plan_swap
+
+
+@contextmanager
+def sft(model, exam, renderer, run):
+    plan = plan_swap("auto", Footprint.of(model, None, 2), exam, measure_gpu(model.device), 0)
+    swap = Swap(model, renderer, plan, torch.bfloat16, ChildProcesses(), run, EngineSettings())
+
+    def answer(prompts, limit):
+        watch = Stopwatch()
+        _, answers = swap.answer(Questions(prompts, [limit] * len(prompts), renderer.stop_ids), None, watch)
+        return sum(len(answer.tokens) for answer in answers), watch.seconds["generate"]
+
+    try:
+        yield answer
+    finally:
+        swap.stop()
+
+
+@contextmanager
+def vllm_in_process(model, exam, renderer, run):
+    """With the flags that sft would choose, and no detokenizing."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM, SamplingParams
+
+    size = plan_swap("auto", Footprint.of(model, None, 2), exam, measure_gpu(model.device), 0).engine
+    write_description(model, renderer, run.exchange / "model")
+    engine = LLM(
+        str(run.exchange / "model"),
+        load_format="dummy",
+        dtype="bfloat16",
+        generation_config="vllm",
+        enable_sleep_mode=True,
+        max_model_len=size.longest,
+        max_num_seqs=size.sequences,
+        max_num_batched_tokens=size.batched_tokens,
+        kv_cache_memory_bytes=size.cache_bytes,
+        gpu_memory_utilization=size.gpu_share,
+    )
+    # Its dummy weights are tiny, and a GPU multiplies those at another clock rate.
+    engine.apply_model(lambda served: served.load_weights(model.named_parameters()))
+
+    def answer(prompts, limit):
+        engine.reset_prefix_cache()
+        greedy = SamplingParams(temperature=0, max_tokens=limit, ignore_eos=True, detokenize=False)
+        outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False)
+        return sum(len(output.outputs[0].token_ids) for output in outputs)
+
+    yield timed(answer)
+
+
+@contextmanager
+def transformers_batches(model, exam, renderer, run):
+    """Sorted by length, in three batches, which is as few as fit into 80 GB."""
+
+    def answer(prompts, limit):
+        prompts, size, count = sorted(prompts, key=len), 440, 0
+        for start in range(0, len(prompts), size):
+            batch = {"input_ids": prompts[start : start + size]}
+            inputs = renderer.tokenizer.pad(batch, padding_side="left", return_tensors="pt").to("cuda")
+            with without_cudnn():  # It would build a plan for every new length.
+                tokens = model.generate(**inputs, max_new_tokens=limit, do_sample=False, pad_token_id=0)
+            count += tokens.numel() - inputs["input_ids"].numel()
+        return count
+
+    yield timed(answer)
+
+
+@contextmanager
+def transformers_continuous(model, exam, renderer, run):
+    def answer(prompts, limit):
+        greedy = GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=-1, pad_token_id=0)
+        outputs = model.generate_batch(prompts, greedy, progress_bar=False)
+        return sum(len(output.generated_tokens) for output in outputs.values())
+
+    yield timed(answer)
+
+
+def timed(answer):
+    def timed_answer(prompts, limit):
+        start = time.perf_counter()
+        return answer(prompts, limit), time.perf_counter() - start
+
+    return timed_answer
+
+
+WAYS = {way.__name__: way for way in (sft, vllm_in_process, transformers_batches, transformers_continuous)}
+
+
+def measure(way, flags):
+    _, test, renderer = load_gsm8k(flags)
+    exam, run = gsm8k_exam(test, renderer), RunFolder(flags.scratch.absolute() / "run")
+    with WAYS[way](random_model().eval(), exam, renderer, run) as answer:
+        answer([prompt[::-1] for prompt in exam.prompts[:256]], 4)
+        tokens, seconds = answer(exam.prompts, exam.max_new_tokens)
+    return {"seconds": round(seconds, 2), "tokens": tokens, "tokens_a_second": round(tokens / seconds)}
+
+
+def main():
+    flags = parser(__doc__)
+    flags.add_argument("--ways", nargs="+", default=list(WAYS), choices=list(WAYS))
+    flags = flags.parse_args()
+    if len(flags.ways) == 1:
+        print(json.dumps(measure(flags.ways[0], flags)))
+        return
+    results = {}
+    for way in flags.ways:
+        output = subprocess.run(
+            [sys.executable, *sys.argv, "--ways", way], stdout=subprocess.PIPE, text=True, check=True
+        )
+        results[way] = json.loads(next(line for line in output.stdout.splitlines() if line.startswith('{"seconds"')))
+        print(way, results[way], file=sys.stderr)
+    for result in results.values() if "vllm_in_process" in results else ():
+        result["share_of_vllm"] = round(result["tokens_a_second"] / results["vllm_in_process"]["tokens_a_second"], 3)
+    print(json.dumps({"gpu": torch.cuda.get_device_name(), **results}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""A whole job: one GSM8K epoch with 11 evaluations and 10 checkpoints, by sft and by the usual script.
+
+Both are extrapolated. sft runs two tenths of the job through launcher.py, and its second tenth counts nine times.
+The usual script's parts are each timed once. It gets sft's own flags for vLLM, and the compile cache that sft left.
+"""
+
+import json
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import torch
+from setting import GSM8K_COLUMNS, LAUNCHER, gsm8k_exam, load_gsm8k, parser, saved_model
+from trainers import USUAL_SCRIPT, Clock, stock_trainer
+from transformers import AutoModelForCausalLM
+
+from sft.data.examples import training_columns
+from sft.engine.flags import serve_flags
+from sft.engine.interface import Questions
+from sft.engine.process import ChildProcesses
+from sft.engine.server import Launch
+from sft.engine.vllm import Vllm
+from sft.run.folder import RunFolder
+from sft.training.evaluator import swap_seconds
+from sft.training.export import write_description
+from sft.training.memory import Footprint, measure_gpu
+from sft.training.stopwatch import Stopwatch
+from sft.training.swap_plan import plan_swap
+
+EVALUATIONS = 11
+FIXED_SLEEPS = 55
+
+
+def by_sft(flags, model, run, tenth, new_tokens):
+    command = [sys.executable, LAUNCHER, "--model", model, "--output_dir", run.path, *GSM8K_COLUMNS]
+    command += ["--dataset", f"{flags.gsm8k}/train.jsonl", "--eval_dataset", f"{flags.gsm8k}/test.jsonl"]
+    command += ["--max_steps", 2 * tenth, "--eval_steps", tenth, "--max_new_tokens", new_tokens]
+    start = time.time()
+    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+    end, evaluations = time.time(), run.evaluations()
+    scored = [(run.path / f"eval_steps/eval_{evaluation.step}.json").stat().st_mtime for evaluation in evaluations]
+    # A model that has learned to stop answers sooner, which the usual script's would too.
+    answers = evaluations[0].seconds["generate"]
+    owed = [max(0, answers - e.seconds["generate"]) * (e.cut_off_share < 0.99) for e in evaluations]
+    parts = {
+        "until_the_first_score": scored[0] - start,
+        "first_tenth": scored[1] - scored[0] + owed[1],
+        "second_tenth": scored[2] - scored[1] + owed[2],
+        "last_checkpoint_and_best": end - scored[2],
+    }
+    total = sum(parts.values()) + (EVALUATIONS - 3) * parts["second_tenth"]
+    return total, parts | {"answers": evaluations[2].seconds["generate"], "swap": swap_seconds(evaluations[2].seconds)}
+
+
+def by_the_usual_script(folder, run, steps, train, exam, renderer):
+    watch, clock = Stopwatch(), Clock()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    columns = training_columns(train, renderer, 4096)
+    trainer = stock_trainer(model, columns, renderer.tokenizer, run.path, max_steps=Clock.WARM_UP + 8, **USUAL_SCRIPT)
+    watch.lap("load")
+    trainer.add_callback(clock)
+    trainer.train()
+    watch.lap("train")
+    trainer._save_checkpoint(model, None)
+    watch.lap("checkpoint")
+    model.to("cpu")
+    torch.cuda.empty_cache()
+    model.save_pretrained(run.exchange / "model")
+    write_description(model, renderer, run.exchange / "model")
+    watch.lap("swap")
+    size = plan_swap("park_all", Footprint.of(model, None, 2), exam, free_gpu(), 0).engine
+    words = [*serve_flags(size, "bfloat16", sleeps=True, remote_code=False, user=[]), "--load-format", "auto"]
+    engine = Vllm(ChildProcesses(), Launch(run.exchange, words, run.logs / "vllm.log", 0), 300)
+    try:
+        watch.lap("start_vllm")
+        engine.generate(Questions(exam.prompts, exam.limits, stop_ids=[]))
+        watch.lap("answers")
+    finally:
+        engine.stop()
+    model.to("cuda")
+    watch.lap("swap")
+    parts = watch.seconds | {"step": statistics.fmean(clock.seconds())}
+    del parts["train"]
+    evaluation = parts["swap"] + parts["start_vllm"] + parts["answers"]
+    total = parts["load"] + steps * parts["step"] + EVALUATIONS * evaluation + (EVALUATIONS - 1) * parts["checkpoint"]
+    return total, parts
+
+
+def free_gpu():
+    """What the optimizer, which stays behind, leaves."""
+    gpu = measure_gpu(torch.device("cuda"))
+    return replace(gpu, ours=gpu.ours - torch.cuda.memory_reserved())
+
+
+def main():
+    flags = parser(__doc__).parse_args()
+    train, test, renderer = load_gsm8k(flags)
+    exam, model, run = gsm8k_exam(test, renderer), saved_model(flags, "4b"), RunFolder(flags.scratch.absolute() / "run")
+    steps = math.ceil(len(train) / 4)
+    shutil.rmtree(run.path, ignore_errors=True)
+    ours, our_parts = by_sft(flags, model, run, math.ceil(steps / 10), exam.max_new_tokens)
+    print(ours, our_parts, file=sys.stderr)
+    shutil.rmtree(run.path)
+    usual, usual_parts = by_the_usual_script(model, run, steps, train, exam, renderer)
+    shutil.rmtree(run.path)
+    with_sleeps = usual + EVALUATIONS * FIXED_SLEEPS
+    results = {
+        "sft_s": ours,
+        "usual_script_s": with_sleeps,
+        "usual_script_without_sleeps_s": usual,
+        "times_sooner": with_sleeps / ours,
+        "times_sooner_without_sleeps": usual / ours,
+        **{f"sft_{part}_s": seconds for part, seconds in our_parts.items()},
+        **{f"usual_{part}_s": seconds for part, seconds in usual_parts.items()},
+    }
+    print(json.dumps({"gpu": torch.cuda.get_device_name(), **{key: round(n, 2) for key, n in results.items()}}))
+
+
+if __name__ == "__main__":
+    main()

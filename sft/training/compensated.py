@@ -1,0 +1,55 @@
+"""flashoptim's AdamW: 8-bit moments, and for each bf16 weight 8 more bits that keep what rounding would drop."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from flashoptim import FlashAdamW
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_LARGEST_GRADIENT = 2**15
+
+
+class CompensatedAdamW(FlashAdamW):
+    """Call `clip_and_magnify` before each step.
+
+    The library scales its moments in fp16, where the gradients of a large model underflow. Adam's step is the
+    same for any multiple of the gradients, and clipping bounds them, so they are magnified as they are clipped.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], max_grad_norm: float, eps: float, **options: Any) -> None:
+        self._limit, self._factor = max_grad_norm, 2.0 ** math.floor(math.log2(_LARGEST_GRADIENT / max_grad_norm))
+        narrow = any(p.dtype != torch.float32 for group in groups for p in group["params"])
+        super().__init__(groups, eps=eps * self._factor, master_weight_bits=24 if narrow else None, **options)
+
+    def clip_and_magnify(self) -> torch.Tensor:
+        """Returns the norm before either."""
+        gradients = [parameter.grad for parameter, _ in self._parameters() if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        torch._foreach_mul_(gradients, (self._limit / (norm + 1e-6)).clamp(max=1) * self._factor)
+        return norm
+
+    def tensors(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        state = self.state.get(parameter, {})
+        found = {name: value for name, value in state.items() if name not in _MOMENTS}
+        for name in _MOMENTS if state else ():
+            found |= state[name].state_dict(name, allow_quantized=True)
+        return found
+
+    # The library saves and loads through bf16 copies on the GPU, for which a full GPU has no room.
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {index: self.tensors(parameter) for index, (parameter, _) in enumerate(self._parameters())}
+        return torch.optim.Optimizer.state_dict(self) | {"state": {i: state for i, state in states.items() if state}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        torch.optim.Optimizer.load_state_dict(self, saved | {"state": {}})
+        for index, (parameter, group) in enumerate(self._parameters()):
+            if index in saved["state"]:
+                self._ensure_state_initialized(parameter, group)
+                for name, tensor in self.tensors(parameter).items():
+                    tensor.copy_(saved["state"][index][name])
+
+    def _parameters(self) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
+        return ((parameter, group) for group in self.param_groups for parameter in group["params"])

@@ -1,0 +1,48 @@
+"""Which optimizer a run takes."""
+
+from typing import Any
+
+import torch
+from transformers.trainer import OPTIMIZER_NAME
+
+from sft.errors import InputError
+from sft.run.folder import RunFolder
+from sft.settings import Settings
+from sft.training.model import training_dtype
+
+COMPENSATED = "compensated AdamW"
+PORTABLE = "adamw_8bit"
+
+
+def optimizer_name(settings: Settings) -> str:
+    """`COMPENSATED`, or one of Trainer's. A resumed run keeps the optimizer whose state it has."""
+    given = settings.trainer
+    if "optim" in given or "optim_args" in given:
+        return str(given.get("optim", PORTABLE))
+    suits = training_dtype() == torch.bfloat16 and float(given.get("max_grad_norm", 1)) > 0
+    run = RunFolder(settings.run_path)
+    if not (steps := run.checkpoints()):
+        return COMPENSATED if suits else PORTABLE
+    try:
+        saved = torch.load(run.checkpoint(steps[-1]) / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
+    except (OSError, RuntimeError):  # Resuming says what is wrong with it.
+        return COMPENSATED if suits else PORTABLE
+    if "master_bytewidth" not in saved["param_groups"][0]:
+        return PORTABLE
+    if not suits:
+        raise InputError(f"The optimizer of {run.path} needs a GPU with bf16. Resume it on one.")
+    return COMPENSATED
+
+
+def optimizer_for_trainer(name: str, arguments: Any) -> tuple[type, dict[str, Any]] | None:
+    """Trainer's `optimizer_cls_and_kwargs`."""
+    if name != COMPENSATED:
+        return None
+    from sft.training.compensated import CompensatedAdamW
+
+    return CompensatedAdamW, {
+        "lr": arguments.learning_rate,
+        "betas": (arguments.adam_beta1, arguments.adam_beta2),
+        "eps": arguments.adam_epsilon,
+        "max_grad_norm": arguments.max_grad_norm,
+    }

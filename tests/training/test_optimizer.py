@@ -1,0 +1,73 @@
+import copy
+
+import pytest
+import torch
+
+from sft.errors import InputError
+from sft.settings import Settings
+from sft.training import optimizer as choice
+from sft.training.parking import optimizer_tensors
+
+
+def chosen(monkeypatch, folder, dtype, saved=None, **trainer):
+    monkeypatch.setattr(choice, "training_dtype", lambda: dtype)
+    if saved is not None:
+        (folder / "checkpoint-2").mkdir(exist_ok=True)
+        torch.save({"param_groups": [saved]}, folder / "checkpoint-2/optimizer.pt")
+        monkeypatch.setattr(choice.RunFolder, "checkpoints", lambda self: [2])
+    return choice.optimizer_name(Settings(model="m", dataset="d", output_dir=folder, trainer=trainer))
+
+
+def test_bf16_is_compensated_unless_the_user_chooses_or_turns_clipping_off(monkeypatch, tmp_path):
+    assert chosen(monkeypatch, tmp_path, torch.bfloat16) == choice.COMPENSATED
+    assert chosen(monkeypatch, tmp_path, torch.float32) == "adamw_8bit"
+    assert chosen(monkeypatch, tmp_path, torch.bfloat16, optim="sgd") == "sgd"
+    assert chosen(monkeypatch, tmp_path, torch.bfloat16, max_grad_norm=0) == "adamw_8bit"
+
+
+def test_a_resumed_run_keeps_its_optimizer_on_another_device(monkeypatch, tmp_path):
+    assert chosen(monkeypatch, tmp_path, torch.bfloat16, {"lr": 1}) == "adamw_8bit"
+    assert chosen(monkeypatch, tmp_path, torch.bfloat16, {"master_bytewidth": 3}) == choice.COMPENSATED
+    with pytest.raises(InputError, match="needs a GPU with bf16"):
+        chosen(monkeypatch, tmp_path, torch.float32, {"master_bytewidth": 3})
+
+
+def compensated(weight):
+    from sft.training.compensated import CompensatedAdamW
+
+    return CompensatedAdamW([{"params": [weight]}], 1.0, 1e-8, lr=1e-5, weight_decay=0.0)
+
+
+def take_steps(optimizer, weight, steps, size):
+    for step in steps:
+        noise = torch.randn(weight.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(step))
+        weight.grad = (size * (0.5 + noise)).bfloat16().to(weight.dtype)
+        getattr(optimizer, "clip_and_magnify", lambda: torch.nn.utils.clip_grad_norm_([weight], 1.0))()
+        optimizer.step()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1.0, 1e-4, 3e-7])
+def test_steps_that_bf16_would_swallow_add_up_as_in_fp32_for_gradients_of_any_size(size):
+    ours = torch.full((1 << 16,), 1 / 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    exact = ours.detach().float().requires_grad_()
+    take_steps(compensated(ours), ours, range(300), size)
+    take_steps(torch.optim.AdamW([exact], 1e-5, weight_decay=0), exact, range(300), size)
+    assert (ours.float() - 1 / 64).mean().item() == pytest.approx((exact - 1 / 64).mean().item(), rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_saved_state_goes_on_bit_for_bit_and_all_of_it_can_be_parked(tmp_path, dtype):
+    weight = torch.randn(5000, device="cuda").to(dtype).requires_grad_()
+    optimizer = compensated(weight)
+    take_steps(optimizer, weight, range(5), 1e-3)
+    assert sum(t.nbytes for t in optimizer_tensors(optimizer)) >= 5000 * (2 + (dtype == torch.bfloat16))
+    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+    twin = copy.deepcopy(weight)
+    resumed = compensated(twin)
+    resumed.load_state_dict(torch.load(tmp_path / "state.pt", "cpu", weights_only=True))
+    take_steps(optimizer, weight, range(5, 40), 1e-3)
+    take_steps(resumed, twin, range(5, 40), 1e-3)
+    assert torch.equal(weight, twin)
+    torch.testing.assert_close(optimizer.tensors(weight), resumed.tensors(twin), atol=0, rtol=0)
