@@ -4,6 +4,7 @@ A CUDA graph holds the addresses of the weights and gradients, and parking would
 """
 
 import ctypes
+import gc
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
@@ -21,6 +22,7 @@ class FixedModel:
     """Moves a model's parameters into fixed memory, and keeps their gradients there."""
 
     def __init__(self, model: Any) -> None:
+        gc.collect()  # Freeing an earlier model would spoil a capture that it fell into.
         parameters = list(model.parameters())
         self.weights = FixedMemory(parameters)
         for parameter, place in zip(parameters, self.weights.places(), strict=True):
