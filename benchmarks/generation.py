@@ -14,6 +14,7 @@ import torch
 from setting import gsm8k_exam, load_gsm8k, parser, random_model
 from transformers import GenerationConfig
 
+from sft.engine.flags import GRAPH_SIZES
 from sft.engine.interface import Questions
 from sft.engine.process import ChildProcesses
 from sft.run.folder import RunFolder
@@ -56,6 +57,7 @@ def vllm_in_process(model, exam, renderer, run):
         dtype="bfloat16",
         generation_config="vllm",
         enable_sleep_mode=True,
+        compilation_config={"cudagraph_capture_sizes": list(GRAPH_SIZES)},
         max_model_len=size.longest,
         max_num_seqs=size.sequences,
         max_num_batched_tokens=size.batched_tokens,

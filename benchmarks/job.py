@@ -1,7 +1,8 @@
 """A whole job: one GSM8K epoch with 11 evaluations and 10 checkpoints, by sft and by the usual script.
 
 Both are extrapolated. sft runs two tenths of the job through launcher.py, and its second tenth counts nine times.
-The usual script's parts are each timed once. It gets sft's own flags for vLLM, and the compile cache that sft left.
+The usual script's parts are each timed once. It gets sft's own flags for vLLM, and for every start, its first
+too, the compile cache that sft left.
 """
 
 import json
@@ -22,7 +23,7 @@ from sft.data.examples import training_columns
 from sft.engine.flags import serve_flags
 from sft.engine.interface import Questions
 from sft.engine.process import ChildProcesses
-from sft.engine.server import Launch
+from sft.engine.server import ENVIRONMENT, Launch
 from sft.engine.vllm import Vllm
 from sft.run.folder import RunFolder
 from sft.training.evaluator import swap_seconds
@@ -74,6 +75,7 @@ def by_the_usual_script(folder, run, steps, train, exam, renderer):
     watch.lap("swap")
     size = plan_swap("park_all", Footprint.of(model, None, 2), exam, free_gpu(), 0).engine
     words = [*serve_flags(size, "bfloat16", sleeps=True, remote_code=False, user=[]), "--load-format", "auto"]
+    del ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"]
     engine = Vllm(ChildProcesses(), Launch(run.exchange, words, run.logs / "vllm.log", 0), 300)
     try:
         watch.lap("start_vllm")

@@ -38,7 +38,8 @@ def one_long_row(flags):
     rows = [{"question": "2+2?", "answer": "4"}, {"question": prompt, "answer": train[0].answer}]
     (flags.scratch / "long.json").write_text(json.dumps({"train": rows, "test": rows}))
     order = ["--batch_size", "1", "--trainer", '{"train_sampling_strategy": "sequential", "warmup_steps": 0}']
-    return ["--dataset", flags.scratch / "long.json", *order, "--eval_steps", "2", "--max_new_tokens", "16"]
+    answers = ["--eval_steps", "2", "--max_new_tokens", "16", "--vllm", "--enforce-eager"]
+    return ["--dataset", flags.scratch / "long.json", *order, *answers]
 
 
 def measure(case, flags):

@@ -15,7 +15,6 @@ from sft.run.log import progress_on_stderr
 
 FUSED = {"optim": "adamw_torch_fused"}
 PACKED = {"packing": True, "max_length": 2048}
-# All four packs at once do not fit into 80 GB in stock TRL.
 ONE_PACK = PACKED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
 TWO_PACKS = PACKED | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 WAYS = {

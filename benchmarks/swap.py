@@ -40,7 +40,7 @@ class SwapAfterEachStep(TrainerCallback):
 
     def on_step_end(self, args, state, control, model, optimizer, **_):
         mode, expandable = self.kinds[state.global_step - 1]
-        torch.cuda.memory._set_allocator_settings(f"expandable_segments:{expandable}")
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expandable}")
         self.swap.plan = replace(self.swap.plan, mode=mode)
         torch.cuda.synchronize()
         watch = Stopwatch()
@@ -84,14 +84,13 @@ def summary(laps):
 
 
 def main():
-    flags = parser(__doc__)
-    flags.add_argument("--swaps", type=int, default=50, help="with everything parked, for each of torch's allocators")
-    flags = flags.parse_args()
+    flags = parser(__doc__).parse_args()
     series = {
         "first": [("park_all", False)],  # It also starts the engine and pins the memory.
-        "park_nothing": [("park_nothing", False)] * 10,
-        "park_all": [("park_all", False)] * flags.swaps,
-        "park_all_expandable": [("park_all", True)] * flags.swaps,
+        "park_nothing": [("park_nothing", False)] * 35,
+        "park_all": [("park_all", False)] * 15,
+        "park_all_expandable": [("park_all", True)] * 15,
+        "park_nothing_expandable": [("park_nothing", True)] * 35,
     }
     floor = bus_seconds_per_byte()
     with progress_on_stderr():

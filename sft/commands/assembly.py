@@ -16,9 +16,9 @@ from sft.training.evaluator import Examiner
 from sft.training.execution import Execution
 from sft.training.fast.eager import EagerPasses
 from sft.training.fast.graphs import GraphedPasses
-from sft.training.fixed_memory import FixedModel
+from sft.training.fixed_memory import FixedModel, set_apart
 from sft.training.model import load_model, lora_config
-from sft.training.optimizer import optimizer_for_trainer
+from sft.training.optimizer import COMPENSATED, optimizer_for_trainer
 from sft.training.parking import Parking
 from sft.training.pinned import Reserve
 from sft.training.recipe import forget_earlier_optimizers
@@ -50,6 +50,10 @@ def assembled(
                 reserve.wait()  # Locking pages takes a little GPU memory, and vLLM counts it as it falls asleep.
                 swap.put_to_sleep()
 
+        if plan.optimizer == COMPENSATED:
+            from sft.training.compensated import compile_kernels
+
+            compile_kernels(torch.float32 if settings.lora else plan.dtype)
         if settings.qlora and not plan.loads_beside_engine:  # Its weights go straight to the GPU.
             engine_asleep()
         set_seed(settings.seed)
@@ -58,6 +62,8 @@ def assembled(
             engine_asleep()
         trainer = _trainer(model, settings, description, prepared)
         fixed = _speed_up(trainer, plan)
+        if plan.swap and plan.swap.engine.gpu_share and (settings.lora or settings.qlora):
+            set_apart(trainer.model, adapters=plan.swap.in_turns)
         trainer.examiner, trainer.swap = examiner, swap
         trainer.may_save_in_background, trainer.reserve = plan.saves_in_background, reserve
         if swap:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 MODEL_NAME = "sft"
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+"""vLLM's own list has 51 batch sizes, and it captures two CUDA graphs for each as it starts."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,12 @@ def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, u
         # Its periodic lines would pass for progress in the log.
         "--disable-log-stats": True,
     }
+    theirs = any("cudagraph" in word or word == "--enforce-eager" for word in user)
+    graphs = ["--cudagraph-capture-sizes", *map(str, GRAPH_SIZES)] * (
+        bool(size.gpu_share) and not size.lean and not theirs
+    )
     # The last mention of a flag wins, so the user's override our tuning and nothing else.
-    return [*_words(tuning), *user, *_words(fixed), *(flag for flag, wanted in switches.items() if wanted)]
+    return [*graphs, *_words(tuning), *user, *_words(fixed), *(flag for flag, wanted in switches.items() if wanted)]
 
 
 def _words(flags: dict[str, object] | dict[str, int]) -> list[str]:

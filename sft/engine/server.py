@@ -9,6 +9,7 @@ ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # Opens /sleep, /wake_up and /collective_rpc, which take no key.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Or it imports everything twice. It spawns where it cannot fork.
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
     "PYTHONDONTWRITEBYTECODE": "1",

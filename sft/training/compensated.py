@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
-from flashoptim import FlashAdamW
+from flashoptim import FlashAdamW, optimizers
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LARGEST_GRADIENT = 2**15
+
+# The library launches two blocks for each multiprocessor, too few to keep the GPU's memory busy.
+optimizers._get_sm_count = cache(lambda: 8 * torch.cuda.get_device_properties().multi_processor_count)
 
 
 class CompensatedAdamW(FlashAdamW):
@@ -53,3 +57,12 @@ class CompensatedAdamW(FlashAdamW):
 
     def _parameters(self) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
         return ((parameter, group) for group in self.param_groups for parameter in group["params"])
+
+
+def compile_kernels(dtype: torch.dtype) -> None:
+    """Triton compiles one for the first step, one for every sixteenth and one for the rest, which takes seconds."""
+    weight = torch.zeros(1024, dtype=dtype, device="cuda", requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = CompensatedAdamW([{"params": [weight]}], 1.0, 1e-8)
+    for _ in range(16):
+        optimizer.step()

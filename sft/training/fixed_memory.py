@@ -40,6 +40,14 @@ class FixedModel:
             parameter.grad = gradient
 
 
+def set_apart(model: Any, adapters: bool) -> None:
+    """Move what a quantized or adapted model never parks out of torch's blocks, which it would keep on the GPU."""
+    tensors = [p.quant_state.absmax for p in model.parameters() if getattr(p, "quant_state", None)]
+    tensors += [p for p in model.parameters() if adapters and p.requires_grad]
+    for tensor, place in zip(tensors, FixedMemory(tensors).places() if tensors else (), strict=True):
+        tensor.data = place.copy_(tensor.detach())
+
+
 class FixedMemory:
     """Room for tensors like these. It lives for as long as any tensor in it."""
 

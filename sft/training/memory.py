@@ -19,6 +19,8 @@ class Footprint:
     weights: int
     gradients: int
     optimizer: int
+    adapters: int
+    """With the scales of the 4-bit weights: what a merge needs on the GPU."""
     engine_weights: int
     engine_weights_fp8: int
     largest: int
@@ -61,6 +63,7 @@ class Footprint:
             weights=sum(p.nbytes for p in model.parameters()) - sum(p.nbytes - int(0.52 * p.numel()) for p in layers),
             gradients=gradients,
             optimizer=optimizer,
+            adapters=gradients * hasattr(model, "peft_config") + sum(p.numel() for p in layers) // 64,
             engine_weights=count * engine_itemsize,
             engine_weights_fp8=count + sum(tables) * (engine_itemsize - 1),
             largest=max(tables) * engine_itemsize,

@@ -40,6 +40,8 @@ class Parking:
         """Give the driver the memory that gradients and activations took."""
         if self._fixed:
             self._fixed.gradients.vacate()
+        elif self._device.type == "cuda":  # Each would keep the whole block that it lies in. Graphs hold theirs.
+            torch._C._cuda_clearCublasWorkspaces()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 

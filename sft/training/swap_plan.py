@@ -143,12 +143,14 @@ def _fit(way: _Way, model: Footprint, demand: _Demand, gpu: Gpu, training_peak: 
     ours = gpu.ours - way.graphs - _SLACK
     # A quantizing engine holds a tensor twice more while it takes it.
     in_flight = max(model.largest, BUCKET_BYTES) * (3 if way.quantized else 1)
-    beside = 0 if way.in_turns or way.mode == "cold" else model.weights + model.optimizer
+    beside = model.adapters if way.in_turns or way.mode == "cold" else model.weights + model.optimizer
     spare = ours - engine - in_flight - beside
     if way.mode != "cold":
         spare = min(spare, gpu.ours - asleep - training_peak)
 
-    staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}.get(way.mode, 0)
+    staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}.get(
+        way.mode, model.adapters
+    )
     engine += batched * model.layer_per_token // 2
     room = ours - staying - engine - _SLACK
     sequences = max(1, min(demand.rows, 2 * room // demand.row, room // (128 * model.vocabulary)))

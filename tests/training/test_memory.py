@@ -54,7 +54,7 @@ def test_only_what_must_go_is_parked(gib, mode):
 
 @pytest.mark.parametrize(
     ("large", "gib", "in_turns", "quantized"),
-    [(False, 16, False, False), (False, 13, True, False), (True, 40, True, False), (True, 24, True, True)],
+    [(False, 16, False, False), (False, 13.5, True, False), (True, 40, True, False), (True, 24, True, True)],
 )
 def test_qlora_is_served_in_fp8_only_where_16_bits_cannot_fit(large, gib, in_turns, quantized):
     chosen = plan(sizes(large, qlora=True), gib)

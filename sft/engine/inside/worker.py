@@ -86,6 +86,8 @@ class _Load:
             from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
             initialize_layerwise_reload(model)
+            # The model now has the parameters of a checkpoint. The others, such as FP8's scales, are derived.
+            self._unloaded &= {name for name, _ in model.named_parameters()}
 
     def take(self, parcel: dict[str, Any]) -> None:
         tensors = self._parcels.unpack(parcel)
