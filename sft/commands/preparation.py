@@ -1,17 +1,23 @@
 """All that is decided before any weights load: `train` goes on from here, and `inspect` shows it."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from datasets import Dataset
 
-from sft.data.examples import Exam, make_exam, training_columns
-from sft.data.rendering import Renderer
+from sft.data.examples import Exam, exam_of, render_scored
+from sft.data.findings import Findings
+from sft.data.rendering import Renderer, Tokens
+from sft.data.rows import Row
 from sft.data.splits import Splits
+from sft.data.tokenized import Tokenized, tokenize
 from sft.errors import InputError
 from sft.settings import Settings
 from sft.training.description import ModelDescription, context_of
 from sft.training.execution import Execution, plan_execution
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,22 +29,98 @@ class Preparation:
     """The file and row that the dataset's sequence at an index came from."""
     exam: Exam
     execution: Execution
+    test_exam: Exam | None = None
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """Every row as tokens, less those with a fault, about which nothing is decided yet."""
+
+    renderer: Renderer
+    training: Tokenized
+    evaluation: list[tuple[Row, Tokens]]
+    test: list[tuple[Row, Tokens]]
+    findings: Findings
 
 
 def prepare(settings: Settings, model: ModelDescription, splits: Splits, uses_vllm: bool) -> Preparation:
-    renderer = renderer_for(settings, model)
-    exam = exam_for(settings, model, renderer, splits)
-    columns = training_columns(splits.training, renderer, settings.max_length or context_of(model.config))
-    execution = plan_execution(settings, model, [len(tokens) for tokens in columns["input_ids"]], exam, uses_vllm)
-    return Preparation(renderer, Dataset.from_dict(columns), lambda at: splits.training[at].where, exam, execution)
+    rendered = render(settings, model, splits)
+    rendered.findings.settle(settings.bad_rows)
+    return plan(settings, model, splits, rendered, uses_vllm)
 
 
-def renderer_for(settings: Settings, model: ModelDescription) -> Renderer:
-    return Renderer(model.tokenizer, model.stop_ids)
+def render(settings: Settings, model: ModelDescription, splits: Splits) -> Rendered:
+    context, cut = _context(settings, model), settings.bad_rows == "cut"
+    renderer = renderer_for(settings, model, splits)
+    training = tokenize(splits, renderer, settings.max_length or context, cut)
+    findings = Findings(training.findings)
+    evaluation = render_scored(splits.evaluation, renderer, context, cut, "evaluation rows", findings)
+    test = render_scored(splits.test, renderer, context, cut, "test rows", findings)
+    return Rendered(renderer, training, evaluation, test, findings)
+
+
+def plan(
+    settings: Settings, model: ModelDescription, splits: Splits, rendered: Rendered, uses_vllm: bool
+) -> Preparation:
+    renderer, training = rendered.renderer, rendered.training
+    if not len(training.dataset):
+        raise InputError(f"No training rows are left. {rendered.findings} Correct them, or allow longer ones.")
+    exam = _exam(settings, model, renderer, splits.evaluation, rendered.evaluation)
+    test = _exam(settings, model, renderer, splits.test, rendered.test) if splits.test else None
+    if more := int((training.rows[1:] == training.rows[:-1]).sum()):
+        logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
+    _warn_of_an_unlearned_end(settings, model, renderer)
+    execution = plan_execution(settings, model, training.lengths.tolist(), exam, uses_vllm)
+    return Preparation(
+        renderer, training.dataset, lambda at: splits.training[int(training.rows[at])].where, exam, execution, test
+    )
+
+
+def renderer_for(settings: Settings, model: ModelDescription, splits: Splits | None = None) -> Renderer:
+    """Without `splits`, it renders plain answers and what a model that sft trained was trained on."""
+    forms = splits.forms if splits else None
+    if forms and forms.reasoning and False in map(settings.template_args.get, ("enable_thinking", "thinking")):
+        raise InputError("--template_args turns thinking off, and the answers hold reasoning. Remove one of the two.")
+    renderer = Renderer(model.tokenizer, model.stop_ids, forms=forms)
+    if not renderer.template.knows_tools:
+        logger.info("The chat template prints no tools, so they are listed in the first turn and called in JSON.")
+    if renderer.forms.reasoning and not renderer.template.prints_reasoning:
+        logger.info("The chat template prints no reasoning, so that is written between <think> and </think>.")
+    return renderer
 
 
 def exam_for(settings: Settings, model: ModelDescription, renderer: Renderer, splits: Splits) -> Exam:
+    findings, cut = Findings(), settings.bad_rows == "cut"
+    kept = render_scored(splits.evaluation, renderer, _context(settings, model), cut, "evaluation rows", findings)
+    findings.settle(settings.bad_rows)
+    return _exam(settings, model, renderer, splits.evaluation, kept)
+
+
+def _exam(
+    settings: Settings,
+    model: ModelDescription,
+    renderer: Renderer,
+    given: Sequence[Row],
+    kept: list[tuple[Row, Tokens]],
+) -> Exam:
+    if emptied := sorted({row.set for row in given} - {row.set for row, _ in kept}):
+        raise InputError(f"No rows of the set {emptied[0]!r} are left to score. Correct them, or give other rows.")
+    return exam_of(kept, renderer, context_of(model.config), settings.max_new_tokens)
+
+
+def _context(settings: Settings, model: ModelDescription) -> int:
     context = context_of(model.config)
     if (settings.max_length or 0) > context:
         raise InputError(f"--max_length is past the model's context of {context}. Lower it, or add --yarn_factor.")
-    return make_exam(splits.evaluation, renderer, context, settings.max_new_tokens)
+    return context
+
+
+def _warn_of_an_unlearned_end(settings: Settings, model: ModelDescription, renderer: Renderer) -> None:
+    """A base model often has its chat model's template and tokens, but has never seen them."""
+    end = renderer.stop_ids[0]
+    if (settings.lora or settings.qlora) and end not in (*model.stop_ids, model.tokenizer.eos_token_id):
+        logger.warning(
+            "Turns end with %r, which this model does not stop on, so it may never have learned that token. LoRA "
+            "leaves the embeddings as they are, and answers may run on. Train all weights, or use the chat model.",
+            renderer.text_of([end]),
+        )

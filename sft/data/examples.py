@@ -1,18 +1,19 @@
 """Rendered rows, checked against the length limits, in the forms that training and evaluation take."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sft.data.findings import Fault, Findings, too_long
 from sft.data.rendering import Renderer, Tokens
 from sft.data.rows import Row
+from sft.data.rows import fingerprint as fingerprint
+from sft.data.sequences import NO_LOSS as NO_LOSS
+from sft.data.sequences import batches, last_turns, sequences
 from sft.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-NO_LOSS = -100
 FEWEST_NEW_TOKENS = 32
 MOST_NEW_TOKENS = 8000
 ROOM_TO_REASON = 2048
@@ -38,16 +39,50 @@ class Exam:
 
 
 def training_columns(rows: Sequence[Row], renderer: Renderer, max_length: int) -> dict[str, list[list[int]]]:
-    rendered = _render(rows, renderer, max_length)
-    return {
-        "input_ids": [tokens.prompt + tokens.answer for tokens in rendered],
-        "labels": [[NO_LOSS] * len(tokens.prompt) + tokens.answer for tokens in rendered],
-    }
+    """In memory, for a few rows. Any fault refuses them all."""
+    findings = Findings()
+    outcomes = list(sequences(rows, renderer, max_length, cut=False))
+    for fault in filter(None, (outcome.fault for outcome in outcomes)):
+        findings.note("training rows", fault)
+    findings.settle("refuse")
+    made = [sequence for outcome in outcomes for sequence in outcome.sequences]
+    return {"input_ids": [sequence.tokens for sequence in made], "labels": [sequence.labels for sequence in made]}
 
 
 def make_exam(rows: Sequence[Row], renderer: Renderer, context: int, max_new_tokens: int | None) -> Exam:
-    rendered = _render(rows, renderer, context)
-    lengths = [len(tokens.answer) for tokens in rendered]
+    """Any fault refuses all the rows."""
+    findings = Findings()
+    answered = render_scored(rows, renderer, context, False, "evaluation rows", findings)
+    if findings:
+        raise InputError(f"{findings} Correct or remove them.")
+    return exam_of(answered, renderer, context, max_new_tokens)
+
+
+def render_scored(
+    rows: Sequence[Row], renderer: Renderer, context: int, cut: bool, side: str, findings: Findings
+) -> list[tuple[Row, Tokens]]:
+    """The rows that can be scored. A reference is never cut: with `cut`, a row stays whole if its prompt fits."""
+    kept = []
+    for batch in batches(rows):
+        for row, tokens in zip(batch, last_turns(batch, renderer), strict=True):
+            if isinstance(tokens, Fault):
+                findings.note(side, tokens)
+                continue
+            length = len(tokens.prompt) + len(tokens.answer)
+            fits, stays = length <= context, cut and len(tokens.prompt) < context
+            if not fits:
+                whole = ", and keeps its whole reference" if stays else ""
+                findings.note(side, Fault(too_long(context), row.where, f"has {length}{whole}"), stays)
+            if fits or stays:
+                kept.append((row, tokens))
+    return kept
+
+
+def exam_of(
+    answered: Sequence[tuple[Row, Tokens]], renderer: Renderer, context: int, max_new_tokens: int | None
+) -> Exam:
+    rows = [row for row, _ in answered]
+    lengths = [len(tokens.answer) for _, tokens in answered]
     generous = max(2 * max(lengths), FEWEST_NEW_TOKENS) + ROOM_TO_REASON * renderer.can_reason
     limit = max_new_tokens or min(generous, MOST_NEW_TOKENS)
     if beyond := [row for row, length in zip(rows, lengths, strict=True) if length > limit]:
@@ -57,24 +92,5 @@ def make_exam(rows: Sequence[Row], renderer: Renderer, context: int, max_new_tok
             limit,
             beyond[0].where,
         )
-    prompts = [tokens.prompt for tokens in rendered]
+    prompts = [tokens.prompt for _, tokens in answered]
     return Exam([row.id for row in rows], prompts, [row.answer for row in rows], lengths, limit, context, rows)
-
-
-def fingerprint(*sets: Sequence[Row]) -> str:
-    digest = hashlib.sha256()
-    for number, rows in enumerate(sets):
-        for row in rows:
-            digest.update(json.dumps([number, row.set, row.id, row.prompt, row.answer]).encode())
-    return digest.hexdigest()
-
-
-def _render(rows: Sequence[Row], renderer: Renderer, limit: int) -> list[Tokens]:
-    rendered = renderer.render(rows)
-    lengths = [len(tokens.prompt) + len(tokens.answer) for tokens in rendered]
-    if long := [f"{row.where} has {n}" for row, n in zip(rows, lengths, strict=True) if n > limit]:
-        raise InputError(
-            f"{len(long)} of {len(rows)} rows are longer than {limit} tokens: {'; '.join(long[:5])}. Shorten or "
-            "remove them, or allow more with --max_length (and --yarn_factor, past the model's context)."
-        )
-    return rendered

@@ -1,24 +1,41 @@
-"""The one place where a row becomes tokens, and an answer's tokens become text.
+"""The one place where a turn becomes tokens, and an answer's tokens become text.
 
-No model's markers are written here. The chat template is asked to render a placeholder as the answer: what
-stands before it is the prompt, and the control token after it ends the turn.
+The chat template prints a placeholder as the answer. What stands before it is the prompt, so training and evaluation
+cannot differ, and the answer's own text is put in its place unchanged.
 """
 
-import json
+import hashlib
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
-
-from sft.data.rows import Message, Row
+from sft.data.borders import Borders
+from sft.data.findings import CONTROL, UNRENDERED, Fault
+from sft.data.preludes import prompting_as_trained
+from sft.data.rows import Forms, Message, Row
+from sft.data.template import (
+    ANSWER,
+    CALL,
+    QUESTION,
+    REASONED,
+    RESULT,
+    SYSTEM,
+    TEXT,
+    THOUGHT,
+    Template,
+    Unprintable,
+    starts_with_bos,
+)
+from sft.data.values import calls_as_text
 from sft.errors import InputError
 
-_PLACEHOLDER = "SFTANSWER7f3a9c1e"
-_ANSWER: Message = {"role": "assistant", "content": _PLACEHOLDER}
-_QUESTION: Message = {"role": "user", "content": "Hello"}
-_TRIAL = "A trial conversation"
-_PLAIN = "{% for message in messages %}{{ message['content'] }}{{ '' if loop.last else '\\n' }}{% endfor %}"
+REMEMBERED_FORMS = "sft_answer_forms"
+"""The key of tokenizer_config.json under which a trained model keeps its `Forms`."""
+
+_PLACEHOLDERS = re.compile(f"{TEXT}|{THOUGHT}")
+_MARKER = re.compile(r"<[^<>]+>|\[[^][]+]")
 
 
 @dataclass(frozen=True)
@@ -29,57 +46,79 @@ class Tokens:
     """What carries loss: the answer and the token that ends it."""
 
 
+@dataclass(frozen=True)
+class _Texts:
+    prompt: str
+    answer: str
+    ending: list[int]
+
+
 class Renderer:
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = (), chat: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Any, stop_ids: Iterable[int] = (), chat: bool = True, forms: Forms | None = None
+    ) -> None:
         """`stop_ids` are those that the model already stops on. Without `chat`, a prompt is its bare text."""
-        self.tokenizer = tokenizer
-        self._template: str = tokenizer.get_chat_template() if chat and tokenizer.chat_template else _PLAIN
-        self._chat = self._template is not _PLAIN
-        # The templates of vision-language models read each turn as a list of parts.
-        self._in_parts = False
-        try:
-            self._head([_QUESTION], _TRIAL)
-        except InputError:
-            self._in_parts = True
+        self.tokenizer, self._chat = tokenizer, chat
+        self.forms = (forms or Forms()) | Forms(**tokenizer.init_kwargs.get(REMEMBERED_FORMS, {}))
+        self.template = Template(tokenizer, chat, self.forms.tools, self.forms.reasoning)
         known = [token for token in [*stop_ids, tokenizer.eos_token_id] if token is not None]
-        # A template's space before the answer belongs to the answer's first token in most vocabularies.
-        self._gap = " " if self._head([_QUESTION], _TRIAL).endswith(" ") else ""
-        self._ending = self._find_ending(known)
-        self.stop_ids: list[int] = list(dict.fromkeys([self._ending[-1], *known]))
+        self._borders = Borders(tokenizer, self.template, self.forms, known)
+        self.stop_ids = self._borders.stop_ids
+        # A chat template writes its own start token; bare text gets the tokenizer's.
+        self._opening = [tokenizer.bos_token_id] if not chat and starts_with_bos(tokenizer) else []
+        self._controls = self._find_controls()
+        head = self.template.head([QUESTION])
+        reasoned = self._borders.reasoned(head).removeprefix(head.removesuffix(self._borders.lead))
+        self._before_thought, _, self._after_thought = reasoned.removesuffix(TEXT).partition(THOUGHT)
 
     @property
     def can_reason(self) -> bool:
-        thought = "SFTTHOUGHT7f3a9c1e"
-        turn = _ANSWER | {"reasoning_content": thought, "thinking": thought}
-        return thought in self._apply([_QUESTION, turn], _TRIAL)
+        return self.forms.reasoning or self.template.prints_reasoning
 
     def render(self, rows: Sequence[Row]) -> list[Tokens]:
-        heads = [self._head(row.prompt, row.where) for row in rows]
-        texts = [head.removesuffix(self._gap) for head in heads]
-        for row, text in zip(rows, texts, strict=True) if self._chat else ():
-            if not self._apply([*row.prompt, _ANSWER | {"content": row.answer}], row.where).startswith(text):
-                raise InputError(
-                    f"{row.where}: the chat template takes this answer apart, as it does one that holds reasoning. "
-                    "Keep only the final answer, or write the reasoning without the model's own tags."
-                )
-        whole = [head + row.answer for head, row in zip(heads, rows, strict=True)]
-        opening, rendered = self._opening(), []
-        for text, full, prompt, joint in zip(texts, whole, self._encode(texts), self._encode(whole), strict=True):
-            if joint[: len(prompt)] == prompt and len(joint) > len(prompt):
-                answer = joint[len(prompt) :]
-            else:  # A token straddles the border, and the engine could never write half of it.
-                (answer,) = self._encode([full[len(text) :]])
-            rendered.append(Tokens(opening + prompt, answer + self._ending))
-        return rendered
+        """Each row's last turn."""
+        rendered = self.render_turns([(row, len(row.prompt)) for row in rows])
+        for outcome in rendered:
+            if isinstance(outcome, Fault):
+                raise outcome
+        return [tokens for tokens in rendered if isinstance(tokens, Tokens)]
+
+    def render_turns(self, turns: Sequence[tuple[Row, int]]) -> list[Tokens | Fault]:
+        """For each row, its assistant's turn at that index, after exactly the prompt that generation would get."""
+        outcomes = [self._texts(row, at) for row, at in turns]
+        texts = [outcome for outcome in outcomes if isinstance(outcome, _Texts)]
+        prompts = self._encode([text.prompt for text in texts])
+        joints = self._encode([text.prompt + text.answer for text in texts])
+        tokens = map(self._tokens, texts, prompts, joints)
+        return [outcome if isinstance(outcome, Fault) else next(tokens) for outcome in outcomes]
+
+    def control_fault(self, row: Row) -> Fault | None:
+        """Text that spells a control token would be read as that token, and could end or forge a turn."""
+        found = next(filter(None, map(self._controls.search, row.texts())), None)
+        return Fault(CONTROL, row.where, f"holds {found[0]!r}") if found else None
 
     def decode(self, tokens: Sequence[int]) -> str:
         """An answer's text, without what the template puts around it."""
-        kept = list(tokens)
-        if kept[-len(self._ending) :] == self._ending:
-            del kept[-len(self._ending) :]
+        kept, ending = list(tokens), self._borders.ending
+        if kept[-len(ending) :] == ending:
+            del kept[-len(ending) :]
         elif kept and kept[-1] in self.stop_ids:
             del kept[-1]
-        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False).removeprefix(self._gap)
+        text, lead, opener = self.text_of(kept), self._borders.lead, self._before_thought
+        if self.forms.reasoning and not opener.strip():  # The prompt opened the reasoning, so its end has to stay.
+            return text
+        is_plain = not text.startswith(opener) or (text.startswith(lead) and len(lead) > len(opener))
+        if is_plain or not self.forms.reasoning:
+            return text.removeprefix(lead)
+        # In think tags whatever the model's own marks are, so that a scorer can tell it from the answer.
+        closer = self._after_thought.strip()
+        closer = marker[0] if (marker := _MARKER.match(closer)) else closer
+        thought, closed, answer = text.removeprefix(opener).partition(closer or self._after_thought)
+        answer = answer.removeprefix(self._after_thought.partition(closer)[2] if closer else "")
+        return f"<think>\n{thought.strip()}" + (closed and f"\n</think>\n\n{answer}")
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def serving_template(self) -> str | None:
         """A chat template whose generation prompt is the prompt that evaluation uses.
@@ -88,60 +127,85 @@ class Renderer:
         """
         if not self._chat:
             return None
-        ours = self._head([_QUESTION], _TRIAL).removesuffix(self._gap)
-        if self._apply([_QUESTION], _TRIAL, add_generation_prompt=True) == ours:
-            return self._template
-        return (
-            "{% set sft_prompting = add_generation_prompt %}{% set add_generation_prompt = false %}"
-            f"{{% set messages = messages + [{json.dumps(self._shaped(_ANSWER))}] if sft_prompting else messages %}}"
-            f"{{% set sft_text %}}{self._template.removesuffix(chr(10))}{{% endset %}}"
-            f"{{% set sft_prompt = sft_text.rpartition('{_PLACEHOLDER}')[0].removesuffix('{self._gap}') %}}"
-            "{{ sft_prompt if sft_prompting else sft_text }}"
-        )
+        template, lead = self.template, self._borders.lead
+        trials = [[QUESTION], [SYSTEM, QUESTION], [QUESTION, ANSWER, QUESTION], [QUESTION, REASONED, QUESTION]]
+        for prompt in trials + [[QUESTION, CALL, RESULT], [QUESTION, REASONED | CALL, RESULT]] * self.forms.tools:
+            head, printed, _ = template.trial([*prompt, ANSWER]).rpartition(TEXT)
+            if printed and template.trial(prompt, prompting=True) != head.removesuffix(lead):
+                return prompting_as_trained(template.source, template.shaped([ANSWER])[0], TEXT, lead)
+        return template.source
 
-    def _head(self, prompt: list[Message], where: str) -> str:
-        if not self._chat:
-            return self._apply(prompt, where)
-        head, found, _ = self._apply([*prompt, _ANSWER], where).rpartition(_PLACEHOLDER)
-        if not found:
-            raise InputError("The model's chat template does not print answers. Use a model whose template does.")
-        return head
+    def fingerprint(self) -> str:
+        """Of all that decides a row's tokens, the date included if the template prints it."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        vocabulary = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
+        traits = (self.template.source, self.template.head([QUESTION]), self.forms, self.stop_ids, self._opening)
+        return hashlib.sha256(ascii((vocabulary, self.tokenizer.special_tokens_map, traits)).encode()).hexdigest()
 
-    def _opening(self) -> list[int]:
-        """A chat template writes its own start token; bare text gets the tokenizer's."""
-        start = self.tokenizer.bos_token_id
-        return [start] if not self._chat and self.tokenizer("a")["input_ids"][:1] == [start] else []
+    def _find_controls(self) -> re.Pattern[str]:
+        """Not every tokenizer calls its turn markers special. Think tags may stay: prompts often ask for them."""
+        markers = _MARKER.findall(self.template.trial([QUESTION, ANSWER, QUESTION, ANSWER]))
+        controls = [
+            re.escape(token.content)
+            for at, token in self.tokenizer.added_tokens_decoder.items()
+            if (token.special or at in self.stop_ids or token.content in markers)
+            and token.content.strip() not in ("", "<think>", "</think>")
+        ]
+        # Bare text is the user's own rendering, markers included.
+        return re.compile("|".join(controls) if controls and self._chat else "(?!)")
 
-    def _find_ending(self, known: list[int]) -> list[int]:
-        """The tokens from the end of an answer's text through the one that ends the turn."""
-        controls = set(self.tokenizer.get_added_vocab().values())
-        # Some templates close a turn only by opening the next.
-        for turns in ([_QUESTION, _ANSWER], [_QUESTION, _ANSWER, _QUESTION]) if self._chat else ():
-            tail = self._apply(turns, _TRIAL).rpartition(_PLACEHOLDER)[2]
-            (tokens,) = self._encode([tail.partition(_QUESTION["content"])[0].lstrip(" ")])
-            for wanted in (known, controls):
-                for index, token in enumerate(tokens):
-                    if token in wanted and self.tokenizer.decode([token]).strip():
-                        return tokens[: index + 1]
-        if not known:
-            raise InputError("The model's tokenizer has no end token. Set eos_token in tokenizer_config.json.")
-        return known[-1:]
-
-    def _apply(self, messages: list[Message], where: str, add_generation_prompt: bool = False) -> str:
+    def _texts(self, row: Row, at: int) -> _Texts | Fault:
+        if row.images:
+            raise InputError(f"{row.where} has an image, and sft does not train on images yet. Use rows of text.")
+        if not self.forms.tools and row.uses_tools:
+            return Fault(UNRENDERED, row.where, "has tools, and the training rows had none")
+        turns = row.turns
+        before, reply = turns[:at], turns[at]
+        if not self.forms.reasoning:  # A model that is not trained to reason is not shown a reference's reasoning.
+            reply = {key: value for key, value in reply.items() if key != "reasoning_content"}
         try:
-            return self.tokenizer.apply_chat_template(
-                [self._shaped(message) for message in messages],
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-            )
-        except TemplateError as error:
-            raise InputError(f"{where}: the chat template refuses it ({error}). Change its turns.") from None
+            head = self.template.head(before, row)
+            return _Texts(head.removesuffix(self._borders.lead), *self._answer(before, reply, head, row))
+        except Unprintable as error:
+            return Fault(UNRENDERED, row.where, f"is refused by it ({error})")
 
-    def _shaped(self, message: Message) -> Message:
-        if self._in_parts and isinstance(message.get("content"), str):
-            return message | {"content": [{"type": "text", "text": message["content"]}]}
-        return message
+    def _answer(self, before: list[Message], reply: Message, head: str, row: Row) -> tuple[str, list[int]]:
+        """The text that follows the prompt, and the tokens that have yet to follow that."""
+        text, thought, calls = reply["content"], reply.get("reasoning_content"), reply.get("tool_calls")
+        if calls and not self.template.knows_tools:
+            text, calls = "\n".join(filter(None, [text, calls_as_text(calls)])), None
+        if not calls and not thought:
+            return head[len(head.removesuffix(self._borders.lead)) :] + text, self._borders.ending
+        stand_in = REASONED if thought else ANSWER
+        if calls:
+            stand_in = stand_in | {"tool_calls": calls, "content": text and TEXT}
+        # Some templates print the earlier turns differently before a call. The prompt must not depend on the answer.
+        written = self._after_prompt(before, stand_in, row) or self._after_prompt([QUESTION], stand_in, row)
+        names = Counter(call["function"]["name"] for call in calls or ())
+        needed = {"the text": (TEXT, int(bool(text))), "the reasoning": (THOUGHT, int(bool(thought)))}
+        for what, (mark, count) in (needed | {f"a call of {name!r}": (name, n) for name, n in names.items()}).items():
+            if written.count(mark) < count:
+                raise Unprintable(f"it leaves out {what} of an answer")
+        written = _PLACEHOLDERS.sub(lambda mark: text if mark[0] == TEXT else thought or "", written)
+        return written, [] if calls else self._borders.ending
+
+    def _after_prompt(self, before: list[Message], stand_in: Message, row: Row) -> str:
+        """Empty if, with this answer, the conversation does not begin with the prompt."""
+        head = self.template.head(before, row)
+        prompt = head.removesuffix(self._borders.lead)
+        whole = self.template.apply([*before, stand_in], row)
+        whole = self._borders.close_call(whole) if "tool_calls" in stand_in else whole.rpartition(TEXT)[0] + TEXT
+        if "reasoning_content" in stand_in and THOUGHT not in whole and whole.startswith(prompt):
+            whole = self._borders.thinking_in_tags(head) + whole[len(head if whole.startswith(head) else prompt) :]
+        return whole[len(prompt) :] if whole.startswith(prompt) else ""
+
+    def _tokens(self, texts: _Texts, prompt: list[int], joint: list[int]) -> Tokens:
+        if joint[: len(prompt)] == prompt and len(joint) > len(prompt):
+            answer = joint[len(prompt) :]
+        else:  # A token straddles the border, and the engine could never write half of it.
+            (answer,) = self._encode([texts.answer])
+        return Tokens(self._opening + prompt, answer + texts.ending)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"] if texts else []

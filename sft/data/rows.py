@@ -1,15 +1,16 @@
-"""From records to conversations."""
+"""A conversation, in the one form that every source is brought to."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sft.data.records import Number, Record
-from sft.errors import InputError
-from sft.settings import DataSettings
-
 Message = dict[str, Any]
+"""`role` and `content`; for the assistant also `reasoning_content`, `tool_calls`, and `weight: 0` for no loss.
+
+`content` is text. With images it is a list of `{"type": "text", "text"}` and `{"type": "image", "path", "sha256"}`.
+"""
 
 
 @dataclass(frozen=True)
@@ -19,68 +20,84 @@ class Row:
     prompt: list[Message]
     """The turns before the answer."""
     answer: str
+    """The reference: the last turn's text without reasoning, or its tool calls as a JSON list."""
     set: str = "eval"
     """For an evaluation row, the name of its set."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The row as the file has it, in JSON's types, for scorers."""
+    reply: Message | None = None
+    """The last turn, where there is more to it than `answer`."""
+    tools: list[dict[str, Any]] | None = None
+    template_args: dict[str, Any] | None = None
+
+    @property
+    def turns(self) -> list[Message]:
+        return [*self.prompt, self.reply or {"role": "assistant", "content": self.answer}]
+
+    @property
+    def images(self) -> list[str]:
+        """Their files, in the prompt's order."""
+        return [part["path"] for turn in self.prompt for part in parts_of(turn) if part["type"] == "image"]
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in self.turns)
+
+    def texts(self) -> Iterator[str]:
+        """All that the model reads or writes."""
+        for turn in self.turns:
+            yield from (part["text"] for part in parts_of(turn) if part["type"] == "text")
+            if "reasoning_content" in turn:
+                yield turn["reasoning_content"]
+            if "tool_calls" in turn:
+                yield json.dumps(turn["tool_calls"], ensure_ascii=False)
+        if self.tools:
+            yield json.dumps(self.tools, ensure_ascii=False)
 
 
-def to_rows(records: Sequence[Record], settings: DataSettings) -> list[Row]:
-    if settings.prompt_key == settings.res_key:
-        raise InputError("--prompt_key and --res_key name the same column. Give each its own.")
-    system = [] if settings.system is None else [{"role": "system", "content": settings.system}]
-    rows = []
-    for record in records:
-        if not isinstance(record.columns, dict):
-            shape = f'{{"{settings.prompt_key}": ..., "{settings.res_key}": ...}}'
-            raise InputError(f"{record.where} is not an object. Write each row as {shape}.")
-        prompt = _required(record, settings.prompt_key, "--prompt_key")
-        answer = _required(record, settings.res_key, "--res_key")
-        identifier = record.columns.get(_column(record, "id"))
-        key = record.key if identifier is None else _text(identifier, record)
-        turns = [*system, {"role": "user", "content": prompt}]
-        rows.append(Row(key, record.where, turns, answer, columns=json.loads(json.dumps(record.columns, default=str))))
-    return rows
+@dataclass(frozen=True)
+class Forms:
+    """What a dataset has beside plain answers. It decides where prompts end, alike for all rows."""
+
+    reasoning: bool = False
+    tools: bool = False
+
+    @staticmethod
+    def of(rows: Iterable[Row]) -> "Forms":
+        reasoning = tools = False
+        for row in rows:
+            reasoning |= any("reasoning_content" in turn and is_trained(turn) for turn in row.turns)
+            tools |= row.uses_tools
+        return Forms(reasoning, tools)
+
+    def __or__(self, other: "Forms") -> "Forms":
+        return Forms(self.reasoning or other.reasoning, self.tools or other.tools)
 
 
-def _column(record: Record, wanted: str) -> str | None:
-    if wanted in record.columns:
-        return wanted
-    alike = [name for name in record.columns if name.strip().lower() == wanted.strip().lower()]
-    return alike[0] if len(alike) == 1 else None
+def parts_of(turn: Message) -> list[dict[str, Any]]:
+    content = turn["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _required(record: Record, wanted: str, flag: str) -> str:
-    column = _column(record, wanted)
-    if column is None:
-        columns = ", ".join(map(repr, list(record.columns)[:20])) or "none"
-        raise InputError(f"{record.where} has no {wanted!r}. Its columns are: {columns}. Name one with {flag}.")
-    value = record.columns[column]
-    text = "" if value is None or value != value else _text(value, record)  # NaN is how pandas saves a gap.
-    if not text.strip():
-        raise InputError(f"{record.where}: {column!r} is empty. Fill it in, or remove the row.")
-    if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value or [None]):
-        raise InputError(f"{record.where}: {column!r} holds chat messages. Give its text instead.")
-    return text
+def is_trained(turn: Message) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
-def _text(value: Any, record: Record) -> str:
-    try:
-        text = value if isinstance(value, str) else _json(value)
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{record.where} holds half of a character (a lone surrogate). Remove it.") from None
-    except RecursionError:
-        raise InputError(f"{record.where} is nested too deeply. Flatten it.") from None
-    except TypeError:
-        raise InputError(f"{record.where} holds a {type(value).__name__}. Choose a column of text.") from None
-    return text
+def identity(turn: Message) -> bytes:
+    """Alike for turns that the model cannot tell apart. An image counts by its content, wherever its file lies."""
+    parts = [part.get("sha256") or [part["text"]] for part in parts_of(turn)]
+    return ascii(
+        (turn["role"], parts, turn.get("reasoning_content"), turn.get("tool_calls"), turn.get("name"))
+    ).encode()
 
 
-def _json(value: Any) -> str:
-    """As `json.dumps` writes it, but with each number as the file had it."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json(key)}: {_json(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
-    return value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+def fingerprint(rows: Iterable[Row], scored: bool = True) -> str:
+    """Changes with whatever changes the rows' tokens or, if they are `scored`, what a scorer is given."""
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(ascii((row.tools, row.template_args, len(row.prompt))).encode())
+        for turn in row.turns:
+            digest.update(identity(turn) + ascii((is_trained(turn), turn.get("tool_call_id"))).encode())
+        if scored:
+            digest.update(json.dumps([row.set, row.id, row.answer, row.columns], sort_keys=True).encode())
+    return digest.hexdigest()

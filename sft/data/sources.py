@@ -2,49 +2,93 @@
 
 import logging
 import re
+from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 
-from sft.data import json_files
-from sft.data.records import SPLITS, Record
-from sft.errors import InputError, one_line
+from sft.data.formats.csv_files import read_csv
+from sft.data.formats.folders import files_by_split
+from sft.data.formats.json_files import read_json
+from sft.data.records import SPLITS, Part, Record
+from sft.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_JSON = {".json", ".jsonl", ".ndjson"}
+_CSV = {".csv", ".tsv"}
+_SUFFIXES = {*_JSON, *_CSV, ".parquet", ".xlsx"}
+_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 
-def read_splits(source: str) -> dict[str, list[Record]]:
-    """The source's `train`, `test` and `validation` rows, as far as it has them."""
-    path = Path(source)
-    if path.is_file():
-        if path.suffix.lower() not in json_files.SUFFIXES:
-            raise InputError(f"{source}: only JSON and JSON Lines files are read. Save it as .json or .jsonl.")
-        found = json_files.read_json(path)
-    elif path.is_dir():
-        raise InputError(f"{source} is a folder. Name a JSON or JSON Lines file in it.")
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and path.suffix.lower() not in json_files.SUFFIXES:
-        found = _read_hub(source)
-    else:
-        raise InputError(f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name).")
-    splits: dict[str, list[Record]] = {}
-    for name, records in found.items():
-        meaning = SPLITS.get(name.lower())
+
+def read_splits(source: str, names: Collection[str] = ()) -> dict[str, Part]:
+    """The source's `train`, `test` and `validation` parts, as far as it has them. A lone part is `train`.
+
+    `SOURCE::PART` is that part alone. `names` help to find a table's header.
+    """
+    place, _, chosen = (source, "", "") if Path(source).exists() else source.partition("::")
+    parts = _read(place, names)
+    listed = ", ".join(map(repr, list(parts)[:20])) or "none"
+    if chosen:
+        alike = [name for name in parts if name.lower() == chosen.lower()]
+        if not alike:
+            raise InputError(f"{place} has no split or sheet {chosen!r}. It has: {listed}.")
+        return {"train": parts[alike[0]]}
+    if not any(name.strip().lower() in SPLITS for name in parts):
+        if len(parts) > 1:
+            raise InputError(f"{place} has several parts: {listed}. Choose one, as in {place}::{next(iter(parts))}.")
+        return {"train": next(iter(parts.values()))} if parts else {}
+    splits: dict[str, Part] = {}
+    for name, part in parts.items():
+        meaning = SPLITS.get(name.strip().lower())
         if meaning is None or meaning in splits:
-            logger.warning("%s: the split %r (%d rows) is not used.", source, name, len(records))
-        elif records:
-            splits[meaning] = records
+            logger.warning("%s: the split %r is not used.", source, name)
+        else:
+            splits[meaning] = part
     return splits
 
 
-def _read_hub(name: str) -> dict[str, list[Record]]:
-    import datasets
+def _read(source: str, names: Collection[str]) -> dict[str, Part]:
+    path = Path(source)
+    if path.is_file():
+        return _read_file(path, names)
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        from sft.data.formats.arrow import read_saved  # Slow to import, as are the two below.
 
-    try:
-        splits = datasets.load_dataset(*name.split(":"))
-    except Exception as error:
-        raise InputError(
-            f"{name} is not a file, and the Hub did not give it ({one_line(error)}). "
-            "Check the name, add :SUBSET if it has several, and set HF_TOKEN if it is private."
-        ) from error
-    return {
-        split: [Record(f"{name}, {split}, row {n}", str(n), row) for n, row in enumerate(rows, 1)]
-        for split, rows in splits.items()
-    }
+        return read_saved(path)
+    if path.is_dir():
+        files = files_by_split(path, lambda file: _suffix(file) in _SUFFIXES)
+        return {split: partial(_shards, paths, names) for split, paths in files.items()}
+    if (hub := _HUB_ID.fullmatch(source)) and _suffix(path) not in _SUFFIXES:
+        from sft.data.formats.arrow import read_hub
+
+        return read_hub(hub[1], hub[2])
+    raise InputError(f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name).")
+
+
+def _read_file(path: Path, names: Collection[str]) -> dict[str, Part]:
+    if _suffix(path) in _JSON:
+        return read_json(path)
+    if _suffix(path) in _CSV:
+        return read_csv(path, names)
+    if path.suffix.lower() == ".parquet":
+        from sft.data.formats.arrow import read_parquet
+
+        return read_parquet(path)
+    if path.suffix.lower() == ".xlsx":
+        from sft.data.formats.workbooks import read_workbook
+
+        return read_workbook(path, names)
+    raise InputError(f"{path} is of no kind that sft reads. Save it as one of {', '.join(sorted(_SUFFIXES))}.")
+
+
+def _shards(paths: list[Path], names: Collection[str]) -> Iterator[Record]:
+    for path in paths:
+        parts = _read_file(path, names)
+        if len(parts) > 1:
+            raise InputError(f"{path} has splits or sheets of its own. Name the file, not its folder.")
+        for part in parts.values():
+            yield from part()
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -1,15 +1,22 @@
-"""Which rows train and which evaluate."""
+"""Which rows train, which evaluate, and which are kept for the test."""
 
-import json
+import hashlib
 import logging
-import random
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from sft.data.examples import fingerprint
-from sft.data.rows import Row, to_rows
+import numpy as np
+from tqdm import tqdm
+
+from sft.data.columns import header_names
+from sft.data.findings import Fault, Findings
+from sft.data.records import Part
+from sft.data.rows import Forms, Row, fingerprint
+from sft.data.shapes import RowMaker
 from sft.data.sources import read_splits
+from sft.data.store import StoredRows, prompt_keys
 from sft.errors import InputError
 from sft.settings import DataSettings
 
@@ -23,71 +30,160 @@ MOST_HELD_OUT = 2000
 class Splits:
     training: Sequence[Row]
     evaluation: Sequence[Row]
+    """Every evaluation set, one after the other."""
+    test: Sequence[Row] = ()
+    findings: Findings = field(default_factory=Findings)
+    """The rows that were dropped."""
+
+    @cached_property
+    def training_fingerprint(self) -> str:
+        return fingerprint(self.training, scored=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        sides = [self.training_fingerprint, fingerprint(self.evaluation), fingerprint(self.test)]
+        return hashlib.sha256(" ".join(sides).encode()).hexdigest()
 
     @property
-    def fingerprint(self) -> str:
-        return fingerprint(self.training, self.evaluation)
+    def forms(self) -> Forms:
+        """A model reasons if it is trained to. Tools have to be shown wherever they turn up."""
+        scored = Forms.of([*self.evaluation, *self.test])
+        trained = self.training.forms if isinstance(self.training, StoredRows) else Forms.of(self.training)
+        return trained | Forms(tools=scored.tools) if self.training else scored
 
 
-def load_rows(settings: DataSettings) -> Splits:
-    splits = read_splits(settings.dataset)
-    if "train" not in splits:
-        raise InputError(f"{settings.dataset} has no training rows. Add some, or call their split 'train'.")
-    train = to_rows(splits.pop("train"), settings)
-    sets: dict[str, list[Row]] = {}
-    given = {"eval": settings.eval_dataset} if isinstance(settings.eval_dataset, str) else settings.eval_dataset
-    for name, found in ({name: read_splits(source) for name, source in given.items()} if given else {}).items():
-        if not found:
-            raise InputError(f"--eval_dataset: the set {name!r} has no rows to evaluate on. Add some.")
-        sets[name] = to_rows(found.get("test") or found.get("validation") or found["train"], settings)
-    if not sets and splits:
-        sets["eval"] = to_rows(splits.get("test") or splits["validation"], settings)
-    elif not sets:
+def load_rows(settings: DataSettings, settle: bool = True) -> Splits:
+    """Without `settle`, rows with a fault are left out whatever `--bad_rows` says, and the caller answers for them."""
+    reader = _Reader(settings)
+    parts = reader.parts(settings.dataset)
+    if "train" not in parts:
+        raise InputError(
+            f"{settings.dataset} has no training rows. Call their split 'train', or choose one with ::SPLIT after it."
+        )
+    train = reader.rows(parts.pop("train"), "training rows", settings.dataset)
+    test = None
+    if settings.test_dataset == settings.dataset:
+        if "test" not in parts:
+            raise InputError(f"--test_dataset: {settings.dataset} has no test split. Name other rows.")
+        test = reader.rows(parts.pop("test"), "test rows", settings.dataset)
+    elif settings.test_dataset:
+        test = reader.scored(settings.test_dataset, "test rows")
+    sets, origin = reader.evaluation_sets(), "from --eval_dataset"
+    if not sets and (split := _first_with_rows(parts)):
+        sets["eval"], origin = reader.rows(parts[split], "evaluation rows", settings.dataset), f"the {split} split"
+    if settle:
+        reader.findings.settle(settings.bad_rows)
+    if not sets:
         train, sets["eval"] = hold_out(train, settings.seed)
-    evaluation = [row for name, rows in sets.items() for row in _sample(name, rows, settings)]
-    logger.info("%d training rows; %d evaluation rows.", len(train), len(evaluation))
-    _report_overlap(train, evaluation)
-    return Splits(train, evaluation)
+        origin = f"held out with seed {settings.seed}"
+    evaluation = _sampled(sets, settings)
+    if len(evaluation) < (total := sum(map(len, sets.values()))):
+        origin = f"sampled from {total}, {origin}"
+    splits = Splits(train, evaluation, named_set(test or (), "test"), reader.findings)
+    tested = f"; {len(splits.test)} test rows" if splits.test else ""
+    logger.info("%d training rows; %d evaluation rows (%s)%s.", len(train), len(evaluation), origin, tested)
+    _report_overlap(splits.evaluation, "evaluation", train.trained_prompts(), "trained on")
+    _report_overlap(splits.test, "test", train.trained_prompts(), "trained on")
+    _report_overlap(splits.test, "test", [prompt_keys(row)[-1] for row in evaluation], "used to pick the best step")
+    return splits
 
 
-def _sample(name: str, rows: list[Row], settings: DataSettings) -> list[Row]:
-    first: dict[str, Row] = {}
-    for row in rows:
-        if first.setdefault(row.id, row) is not row:
-            raise InputError(f"{row.where} has the id {row.id!r}, as has {first[row.id].where}. Make them differ.")
-    chosen = random.Random(settings.seed).sample(range(len(rows)), min(settings.eval_rows or len(rows), len(rows)))
-    return [replace(rows[index], set=name) for index in sorted(chosen)]
+def load_scored_rows(settings: DataSettings) -> Splits:
+    """The sets of `--eval_dataset`, with nothing to train on."""
+    reader = _Reader(settings)
+    sets = reader.evaluation_sets()
+    reader.findings.settle(settings.bad_rows)
+    return Splits([], _sampled(sets, settings), findings=reader.findings)
 
 
-def hold_out(rows: list[Row], seed: int) -> tuple[list[Row], list[Row]]:
+def hold_out(rows: StoredRows, seed: int) -> tuple[StoredRows, StoredRows]:
     """Split off a tenth. Rows with the same prompt stay on one side, or the score would reward memory."""
-    keys = [_prompt_key(row) for row in rows]
-    sizes = Counter(keys)
+    _, group_of, sizes = np.unique(rows.groups(), return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         raise InputError(f"{rows[0].where}: one distinct prompt cannot be split. Add rows or --eval_dataset.")
-    prompts = list(sizes)
-    random.Random(seed).shuffle(prompts)
+    order = np.random.RandomState(seed).permutation(len(sizes))  # The one generator whose stream numpy has frozen.
     room = min(max(1, round(len(rows) * HELD_OUT_SHARE)), MOST_HELD_OUT)
-    held = set()
-    for prompt in prompts:
-        if sizes[prompt] <= room:
-            held.add(prompt)
-            room -= sizes[prompt]
-    held = held or {min(prompts, key=sizes.__getitem__)}
-    sides = list(zip(rows, keys, strict=True))
-    return [row for row, key in sides if key not in held], [row for row, key in sides if key in held]
+    held = []
+    for group in order:
+        if sizes[group] <= room:
+            held.append(group)
+            room -= sizes[group]
+        if not room:
+            break
+    is_held = np.isin(group_of, held or order[sizes[order].argmin()])
+    return rows.select(~is_held), rows.select(is_held)
 
 
-def _report_overlap(train: list[Row], evaluation: list[Row]) -> None:
-    trained = {_prompt_key(row) for row in train}
-    if seen := [row for row in evaluation if _prompt_key(row) in trained]:
-        logger.warning(
-            "%d of %d evaluation prompts are also trained on, which flatters the score. The first: %s.",
-            len(seen),
-            len(evaluation),
-            seen[0].where,
-        )
+class _Reader:
+    def __init__(self, settings: DataSettings) -> None:
+        self._settings = settings
+        self._described = ""
+        self.findings = Findings()
+
+    def parts(self, source: str) -> dict[str, Part]:
+        return read_splits(source, header_names(self._settings.prompt_key, self._settings.res_key))
+
+    def evaluation_sets(self) -> dict[str, StoredRows]:
+        return {name: self.scored(source, "evaluation rows") for name, source in self._settings.evaluation_sets.items()}
+
+    def scored(self, source: str, side: str) -> StoredRows:
+        parts = self.parts(source)
+        split = _first_with_rows(parts) or "train"
+        return self.rows(parts.get(split, lambda: iter(())), side, source)
+
+    def rows(self, part: Part, side: str, source: str) -> StoredRows:
+        maker = RowMaker(self._settings.prompt_key, self._settings.res_key, self._settings.system)
+        rows = StoredRows(self._usable(part, maker, side))
+        if not rows and maker.description:
+            raise InputError(f"No {side} are left in {source}. {self.findings} Correct them.")
+        if not rows:
+            raise InputError(f"{source} has no {side}. Add some.")
+        if maker.description != self._described:
+            logger.info("%s: %s.", source, maker.description)
+            self._described = maker.description
+        return rows
+
+    def _usable(self, part: Part, maker: RowMaker, side: str) -> Iterator[Row]:
+        for record in tqdm(part(), f"Reading {side}", unit=" rows", delay=2, leave=False):
+            try:
+                yield maker.row(record)
+            except Fault as fault:
+                self.findings.note(side, fault)
 
 
-def _prompt_key(row: Row) -> str:
-    return json.dumps(row.prompt)
+def _first_with_rows(parts: dict[str, Part]) -> str | None:
+    return next((name for name in ("test", "validation") if name in parts and next(parts[name](), None)), None)
+
+
+def _sampled(sets: dict[str, StoredRows], settings: DataSettings) -> list[Row]:
+    evaluation = []
+    for name, rows in sets.items():
+        chosen = np.random.RandomState(settings.seed).permutation(len(rows))[: settings.eval_rows]
+        evaluation += named_set(rows.select(np.sort(chosen)), name)
+    return evaluation
+
+
+def named_set(rows: Sequence[Row], name: str) -> list[Row]:
+    """The rows of one set, each with an id of its own, by which its answers are followed from step to step."""
+    named, renamed = [], []
+    taken, counts = {row.id for row in rows}, Counter[str]()
+    for row in rows:
+        counts[row.id] += 1
+        key = row.id
+        if counts[row.id] > 1:
+            key = f"{row.id}#{counts[row.id]}"
+            while key in taken:
+                key += "#"
+            taken.add(key)
+            renamed.append(f"{row.where} is now {key!r}")
+        named.append(replace(row, id=key, set=name))
+    if renamed:
+        logger.warning("%d rows of the set %r repeat an id, and got a new one: %s.", len(renamed), name, renamed[0])
+    return named
+
+
+def _report_overlap(rows: Sequence[Row], side: str, others: Sequence[int] | np.ndarray, use: str) -> None:
+    seen = np.flatnonzero(np.isin([prompt_keys(row)[-1] for row in rows], others))
+    if len(seen):
+        message = "%d of %d %s prompts are also %s, which flatters the score. The first: %s."
+        logger.warning(message, len(seen), len(rows), side, use, rows[int(seen[0])].where)

@@ -1,41 +1,45 @@
 """Evaluation rows from a dataset in one of TRL's formats."""
 
-import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-from sft.data.rows import Message, Row
+from sft.data.records import Record
+from sft.data.rows import Row
+from sft.data.shapes import RowMaker
+from sft.data.splits import named_set
+from sft.data.turns import answer_turn
+from sft.data.values import plain
 from sft.errors import InputError
+
+_TRLS = ("id", "prompt", "completion", "messages", "conversations", "tools", "chat_template_kwargs")
 
 
 def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
     """The rows, and whether TRL puts them through the chat template."""
-    rows, kinds = [], set()
+    rows, kinds, maker = [], set(), RowMaker()
     for number, example in enumerate(dataset, 1):
         where = f"eval_dataset, row {number}"
-        if unrendered := [name for name in ("tools", "chat_template_kwargs", "images") if example.get(name)]:
-            raise InputError(f"{where} has {unrendered[0]!r}, which evaluation cannot render. Remove it.")
-        prompt, completion = example.get("prompt"), example.get("completion")
-        plain = isinstance(prompt, str) and isinstance(completion, str)
-        turns: list[Message]
-        if plain:
+        if example.get("image") or example.get("images"):
+            raise InputError(f"{where} has images, which evaluation cannot render. Remove them.")
+        # Only what TRL trains on may shape the prompt.
+        read = {name: example[name] for name in _TRLS if name in example}
+        prompt, completion = read.get("prompt"), read.get("completion")
+        is_text = isinstance(prompt, str) and isinstance(completion, str)
+        if is_text:
             # TRL tokenizes the two together, so a space between them joins the completion's first token.
-            turns = [
-                {"role": "user", "content": str(prompt).removesuffix(" ")},
-                {"role": "assistant", "content": completion},
-            ]
-        elif isinstance(prompt, list) and isinstance(completion, list):
-            turns = prompt + completion
+            turns = [{"role": "user", "content": str(prompt).removesuffix(" ")}]
+            reply = {"role": "assistant", "content": completion}
+            row = Row(str(read.get("id", number)), where, turns, answer_turn(str(completion))["content"], reply=reply)
+        elif isinstance(completion, list) or read.keys() & {"messages", "conversations"}:
+            row = maker.row(Record(where, read))
         else:
-            turns = example.get("messages") or []
-        if len(turns) < 2 or turns[-1].get("role") != "assistant" or not isinstance(turns[-1]["content"], str):
             raise InputError(
                 f"{where} has no answer to score against. Give `prompt` and `completion`, "
-                "or `messages` that end with the assistant's text."
+                "or `messages` that end with the assistant's turn."
             )
-        columns = json.loads(json.dumps(example, default=str))
-        rows.append(Row(str(example.get("id", number)), where, turns[:-1], turns[-1]["content"], columns=columns))
-        kinds.add(plain)
+        rows.append(replace(row, columns=plain(example, where)))
+        kinds.add(is_text)
     if len(kinds) != 1:
         raise InputError("eval_dataset must have rows, and all of them plain text or all conversations.")
-    return rows, kinds == {False}
+    return named_set(rows, "eval"), kinds == {False}

@@ -1,6 +1,6 @@
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -13,29 +13,40 @@ class DataSettings(Group):
     """Data"""
 
     dataset: Location
-    """A JSON or JSON Lines file, or a Hub id (owner/name, or owner/name:subset)."""
+    """JSON, JSON Lines, CSV, TSV, Parquet, xlsx, a folder, or a Hub id (owner/name:subset). ::NAME picks a split."""
 
     eval_dataset: Location | dict[str, Location] | None = None
     """Rows to evaluate on, or several sets as NAME=FILE,NAME=FILE.
     Default: the dataset's test split, else its validation split, else 10% of it."""
 
-    prompt_key: str = "prompt"
-    """The column that holds the prompt."""
+    test_dataset: Location | None = None
+    """Rows that are scored once, on the best checkpoint."""
 
-    res_key: str = "res"
-    """The column that holds the answer."""
+    prompt_key: str | None = None
+    """The column that holds the prompt or the conversation. Default: recognised by its name."""
+
+    res_key: str | None = None
+    """The column that holds the answer. Default: recognised by its name."""
 
     system: str | None = None
-    """A system prompt for every row. Default: the model's own."""
+    """A system prompt for rows that have none. Default: the model's own."""
 
     max_length: PositiveInt | None = None
-    """The most tokens in a row, prompt and answer together. Default: the model's context."""
+    """The most tokens in a training row. Default: the longest row, up to the model's context."""
+
+    bad_rows: Literal["refuse", "drop", "cut"] = "refuse"
+    """What happens to rows that are too long, empty or hold control tokens: `refuse`, `drop`, or `cut`, which
+    shortens the long ones and drops the others."""
 
     eval_rows: PositiveInt | None = None
     """Evaluate on a seeded sample of this many rows of each set. Default: all."""
 
     seed: int = Field(3123, ge=0, lt=2**32)
     """Seeds the split, the order of the rows, dropout and new weights."""
+
+    @property
+    def evaluation_sets(self) -> dict[str, str]:
+        return {"eval": self.eval_dataset} if isinstance(self.eval_dataset, str) else self.eval_dataset or {}
 
     @field_validator("eval_dataset", mode="before")
     @classmethod

@@ -1,8 +1,12 @@
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+import yaml
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from sft.settings.base import Group, Location
+from sft.settings.config_file import parse_yaml
+
+_OURS = ("messages", "tools", "add_generation_prompt")
 
 
 class ModelSettings(Group):
@@ -14,11 +18,30 @@ class ModelSettings(Group):
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
+    chat_template: Location | None = None
+    """A Jinja file to use instead of the model's chat template. best/ gets it too."""
+
+    template_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables of the chat template, such as '{"enable_thinking": false}'. best/ has them as its defaults."""
+
     yarn_factor: float | None = Field(None, gt=1)
     """Stretch the context this many times with YaRN, in the trainer, the engine and best/."""
 
     yarn_original_length: PositiveInt | None = None
     """The context that the model was trained with. Default: its max_position_embeddings."""
+
+    @field_validator("template_args", mode="before")
+    @classmethod
+    def _arguments_are_variables(cls, value: Any) -> Any:
+        try:
+            arguments = parse_yaml(value) if isinstance(value, str) else value
+        except (yaml.YAMLError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict) or not all(str(name).isidentifier() for name in arguments):
+            raise ValueError("""give a mapping, such as '{"enable_thinking": false}'""")
+        if ours := [name for name in arguments if name in _OURS]:
+            raise ValueError(f"{ours[0]} comes from the rows. Remove it")
+        return arguments
 
     @model_validator(mode="after")
     def _yarn_has_a_factor(self) -> Self:

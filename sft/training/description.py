@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from sft.errors import InputError, one_line
+from sft.data.preludes import with_defaults
+from sft.errors import InputError, one_line, suggestion
 from sft.run.folder import RunFolder
 from sft.settings import ModelSettings
 
@@ -26,12 +28,16 @@ class ModelDescription:
     tokenizer: Any
     stop_ids: list[int]
     revision: str
-    """The Hub commit, or a hash of a folder's weights, configs and template by name, size and first megabyte."""
+    """The Hub commit, or a hash of a folder's weights, configs and template by name, size and first megabyte.
+
+    With `--chat_template`, a plus and that file's hash follow.
+    """
 
 
 def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescription:
     """Read the small files of `--model`. `revision` is what an earlier `describe` of a Hub model gave."""
     name = settings.model
+    revision = revision and revision.partition("+")[0]
     if Path(name).is_file() or (name.startswith((".", "/")) and not Path(name).is_dir()):
         raise InputError(f"--model {name} is not a folder. Name a model's folder or a Hub id.")
     try:
@@ -60,6 +66,11 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
         _stretch(config.get_text_config(), settings.yarn_factor, settings.yarn_original_length)
         tokenizer.model_max_length = max(tokenizer.model_max_length, context_of(config))
     identity = _folder_hash(Path(name)) if Path(name).is_dir() else str(commit)
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(Path(settings.chat_template))
+        identity += "+" + hashlib.sha256(tokenizer.chat_template.encode()).hexdigest()[:16]
+    if settings.template_args:
+        _set_template_defaults(tokenizer, settings.template_args)
     return ModelDescription(
         base, commit, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity
     )
@@ -72,6 +83,29 @@ def stop_ids_of(config: Any) -> list[int]:
 
 def context_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+
+def _read_template(path: Path) -> str:
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read --chat_template {path} ({one_line(error)}). Name a UTF-8 file.") from None
+    if "messages" not in template or path.suffix.lower() == ".json":
+        raise InputError(f"--chat_template {path} is no chat template. Name a Jinja file that prints `messages`.")
+    return template
+
+
+def _set_template_defaults(tokenizer: Any, arguments: dict[str, Any]) -> None:
+    given = tokenizer.chat_template or ""
+    templates = given if isinstance(given, dict) else {"default": given}  # Some have a second one for tools.
+    words = set(re.findall(r"\w+", " ".join(templates.values())))
+    if unread := [name for name in arguments if name not in words]:
+        nearest = suggestion(unread[0], words)
+        raise InputError(
+            f"--template_args: the chat template never reads {unread[0]!r}.{nearest} Correct or remove it."
+        )
+    changed = {name: with_defaults(template, arguments) for name, template in templates.items()}
+    tokenizer.chat_template = changed if isinstance(given, dict) else changed["default"]
 
 
 def _refuse_another_base(adapter: Path, base: str, settings: ModelSettings) -> None:

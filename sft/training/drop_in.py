@@ -9,8 +9,9 @@ from typing import Any
 from datasets import Dataset
 from trl import SFTTrainer
 
-from sft.data.examples import Exam, fingerprint, make_exam
+from sft.data.examples import Exam, make_exam
 from sft.data.rendering import Renderer
+from sft.data.rows import Forms, fingerprint
 from sft.data.trl_rows import from_trl
 from sft.engine.places import choose_place
 from sft.errors import EngineError, InputError, ScorerError
@@ -68,7 +69,9 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         if self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
             mode = "min" if selection.lower_is_better else "max"
             self.args.lr_scheduler_kwargs = (self.args.lr_scheduler_kwargs or {}) | {"mode": mode}
-        renderer = Renderer(self._tokenizer, stop_ids_of(self.model.generation_config), chat)
+        renderer = Renderer(self._tokenizer, stop_ids_of(self.model.generation_config), chat, Forms.of(rows))
+        if not renderer.template.knows_tools:
+            raise InputError("eval_dataset has tools, which the chat template does not print. Use one that does.")
         exam = make_exam(rows, renderer, context_of(self.model.config), self._max_new_tokens)
         self.examiner = Examiner(exam, renderer, scorer, selection, place, engine)
         self._data = fingerprint(rows)

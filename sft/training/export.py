@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
-from sft.data.rendering import Renderer
+from sft.data.rendering import REMEMBERED_FORMS, Renderer
 from sft.engine.handover import checksum_of, summed, write_bucket
 from sft.engine.inside.checksum import Checksum
 from sft.engine.interface import Bucket
@@ -43,9 +44,7 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     if config.get_text_config() is not config:  # vLLM wants a vision model's processor even for text.
         for path in _processor_files(plain.name_or_path):
             shutil.copyfile(path, folder / path.name)
-    renderer.tokenizer.save_pretrained(folder)
-    if template := renderer.serving_template():
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    _write_tokenizer(renderer, folder)
 
 
 def link_weights(source: Path, folder: Path) -> str:
@@ -74,6 +73,14 @@ def write_weights(weights: Iterable[Bucket], folder: Path) -> str:
         index = {"metadata": {"total_size": size}, "weight_map": shards}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
     return checksum.hexdigest()
+
+
+def _write_tokenizer(renderer: Renderer, folder: Path) -> None:
+    """With what it takes to be prompted as in training, by a server or by a later evaluation."""
+    tokenizer = copy.copy(renderer.tokenizer)
+    tokenizer.chat_template = renderer.serving_template() or tokenizer.chat_template
+    tokenizer.init_kwargs = tokenizer.init_kwargs | {REMEMBERED_FORMS: asdict(renderer.forms)}
+    tokenizer.save_pretrained(folder)
 
 
 @cache

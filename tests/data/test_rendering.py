@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -9,15 +8,14 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from sft.data.examples import make_exam, training_columns
 from sft.data.rendering import Renderer
-from sft.data.rows import Row
+from sft.data.rows import Forms, Row
+from sft.data.sequences import NO_LOSS, sequences
 from sft.errors import InputError
 from tests.support import tiny
 
 TOKENIZER = tiny.tokenizer()
-TEMPLATES = [
-    p for p in sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja")) if "training" not in p.stem
-]
-CONTROL = r"<[|｜][^<>\s'\"]+>|<[a-z_]+\|>|</?s>|</?think>|<(?:start|end)_of_\w+>|\[/?INST\]"  # noqa: RUF001
+QWEN3 = (Path(trl.__file__).with_name("chat_templates") / "qwen3.jinja").read_text()
+QWEN3_CONTROLS = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 
 
 def row(prompt, answer):
@@ -44,28 +42,6 @@ def test_loss_falls_on_the_answer_alone_and_the_answer_decodes_to_itself(prompt,
     assert renderer.decode(tokens.answer) == answer
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_real_templates_train_the_answer_and_its_end_and_serve_the_same_prompt(path):
-    template = path.read_text()
-    tokenizer = tiny.tokenizer(template, sorted(set(re.findall(CONTROL, template))), bos_token="<|bos|>")
-    renderer = Renderer(tokenizer)
-    example = row("Capital of Peru?", "Lima")
-    (tokens,) = renderer.render([example])
-    prompt, ending = tokenizer.decode(tokens.prompt), tokenizer.decode(tokens.answer).strip().removeprefix("Lima")
-    assert "Capital of Peru?" in prompt
-    assert "Lima" not in prompt
-    assert re.fullmatch(rf"(\s*({CONTROL}))+", ending)
-    assert [token in renderer.stop_ids for token in tokens.answer].index(True) == len(tokens.answer) - 1
-    assert renderer.decode(tokens.answer) == "Lima"
-    served = tokenizer.apply_chat_template(
-        [renderer._shaped(turn) for turn in example.prompt],
-        chat_template=renderer.serving_template(),
-        add_generation_prompt=True,
-        tokenize=False,
-    )
-    assert served == prompt
-
-
 def test_a_model_without_a_template_learns_its_end_token():
     renderer = Renderer(tiny.tokenizer(template=None))
     (tokens,) = renderer.render([row("2+2=", "4")])
@@ -74,7 +50,9 @@ def test_a_model_without_a_template_learns_its_end_token():
 
 
 def test_a_long_row_is_named_and_never_cut():
-    with pytest.raises(InputError, match=r"1 of 2 rows are longer than 32 tokens: d.json, row 1 has 60.*--max_length"):
+    with pytest.raises(
+        InputError, match=r"1 of the training rows .* than 32 tokens: d.json, row 1 has 60.*--max_length"
+    ):
         training_columns([row("a", "b"), row("x" * 50, "y")], Renderer(TOKENIZER), 32)
 
 
@@ -83,8 +61,68 @@ def test_the_limit_on_new_tokens_is_generous_and_clamped_to_the_context():
     assert exam.limits == [60, 100 - len(exam.prompts[1])]
 
 
-def test_an_answer_that_the_template_would_take_apart_is_refused():
-    template = next(path for path in TEMPLATES if path.stem == "qwen3").read_text()
-    renderer = Renderer(tiny.tokenizer(template, ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]))
-    with pytest.raises(InputError, match="row 1: the chat template takes this answer apart"):
-        renderer.render([row("Capital of Peru?", "<think>\nhmm\n</think>\n\nLima")])
+def chat(*texts, **last):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return Row("1", "d.json, row 1", turns[:-1], texts[-1], reply=turns[-1] | last)
+
+
+def with_loss(outcome, renderer):
+    return [renderer.text_of([label for label in made.labels if label != NO_LOSS]) for made in outcome.sequences]
+
+
+def test_an_empty_think_block_is_part_of_the_prompt_and_not_of_the_reference():
+    renderer = Renderer(tiny.tokenizer(QWEN3, QWEN3_CONTROLS))
+    rows = [row("Capital of Peru?", "Lima")]
+    exam, (trained,) = make_exam(rows, renderer, 99, None), training_columns(rows, renderer, 99)["input_ids"]
+    assert renderer.text_of(exam.prompts[0]).endswith("assistant\n<think>\n\n</think>\n\n")
+    assert renderer.text_of(trained) == renderer.text_of(exam.prompts[0]) + "Lima<|im_end|>"
+    assert exam.references == ["Lima"]
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_reasoning_carries_loss_and_the_prompt_does_not_betray_whether_it_follows(native):
+    renderer = Renderer(tiny.tokenizer(QWEN3, QWEN3_CONTROLS) if native else TOKENIZER, forms=Forms(reasoning=True))
+    reasoned, plain = renderer.render([chat("Peru?", "Lima", reasoning_content="Hmm"), chat("Peru?", "Lima")])
+    assert reasoned.prompt == plain.prompt
+    assert renderer.text_of(reasoned.answer[:-1]) == "<think>\nHmm\n</think>\n\nLima"
+    assert renderer.decode(plain.answer) == "Lima"
+    assert renderer.decode(reasoned.answer[:-6]).startswith("<think>")
+
+
+def test_turns_share_a_sequence_unless_the_template_rewrites_them():
+    conversation = chat("a", "one", "b", "two")
+    for tokenizer, expected in [
+        (TOKENIZER, ["one<|end|>two<|end|>"]),
+        (tiny.tokenizer(template=None), ["one<|eos|>two<|eos|>"]),
+        (tiny.tokenizer(QWEN3, QWEN3_CONTROLS), ["one<|im_end|>", "two<|im_end|>"]),
+    ]:
+        (outcome,) = sequences([conversation], Renderer(tokenizer), 99, cut=False)
+        assert with_loss(outcome, Renderer(tokenizer)) == expected
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(st.text("ab \n", min_size=1), st.booleans()), min_size=1, max_size=5), st.integers(5, 80))
+def test_every_weighted_answer_has_loss_once_and_a_cut_row_keeps_a_start_of_that(answers, limit):
+    renderer, conversation = Renderer(TOKENIZER), chat(*(text for answer, _ in answers for text in ("q", answer)))
+    for turn, (_, counts) in zip(conversation.prompt[1::2], answers, strict=False):
+        turn["weight"] = int(counts)
+    expected = "".join(f"{text}<|end|>" for text, counts in [*answers[:-1], (answers[-1][0], True)] if counts)
+    (whole,) = sequences([conversation], renderer, 9999, cut=False)
+    assert "".join(with_loss(whole, renderer)) == expected
+    (cut,) = sequences([conversation], renderer, limit, cut=True)
+    kept = "".join(with_loss(cut, renderer))
+    assert expected.startswith(kept)
+    assert (cut.fault is None) == (kept == expected)
+    assert all(len(made.tokens) == len(made.labels) <= limit for made in cut.sequences)
+
+
+def test_what_a_template_raises_for_or_leaves_out_is_refused_by_name():
+    calls = [{"type": "function", "function": {"name": name, "arguments": {}}} for name in ("first", "second")]
+    one_call = (Path(trl.__file__).with_name("chat_templates") / "gptoss.jinja").read_text()
+    renderer = Renderer(tiny.tokenizer(one_call, ["<|return|>", "<|call|>"]), forms=Forms(tools=True))
+    with pytest.raises(InputError, match=r"row 1 is refused by it .it leaves out a call of 'second'"):
+        renderer.render([chat("Go", "", tool_calls=calls)])
+    deaf = tiny.TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+    ordered = Row("1", "d.json, row 1", [{"role": "system", "content": "Be brief"}, *row("a", "b").prompt], "b")
+    with pytest.raises(InputError, match=r"row 1 is refused by it .it takes no system prompt"):
+        Renderer(tiny.tokenizer(deaf)).render([ordered])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sft.data.rows import Row
 from sft.data.splits import hold_out, load_rows
+from sft.data.store import StoredRows
 from sft.errors import InputError
 from sft.settings import DataSettings
 
@@ -33,6 +34,8 @@ def load(tmp_path):
         json.dumps(ROWS, indent=2),
         json.dumps({row["id"]: {"prompt": row["prompt"], "res": row["res"]} for row in ROWS}),
         json.dumps({"train": ROWS}),
+        json.dumps({"version": 2, "data": ROWS}),
+        "".join(json.dumps(row, indent=1) for row in ROWS),
         json.dumps([{key.title() + " ": value for key, value in row.items()} for row in ROWS]),
         "\n".join(LINES),
         "\ufeff\r\n" + "\r\n\r\n".join(LINES) + "\r\n",
@@ -54,7 +57,7 @@ def test_the_test_split_is_preferred_and_then_validation(load):
 def test_a_hub_dataset_gives_its_test_split_else_validation_else_a_tenth(monkeypatch, splits, count):
     parts = {"train": ROWS[:10], "test": ROWS[10:13], "validation": ROWS[13:17]}
     hub = {"owner/name": {name: datasets.Dataset.from_list(parts[name]) for name in ["train", *splits]}}
-    monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: hub[name])
     assert len(load_rows(DataSettings(dataset="owner/name")).evaluation) == count
 
 
@@ -80,20 +83,28 @@ def test_eval_rows_samples_and_does_not_take_the_head(load):
 def test_overlap_and_unused_splits_are_reported(load, caplog):
     load(json.dumps({"train": ROWS, "test": ROWS[:2], "extra": ROWS[:3]}))
     assert "2 of 2 evaluation prompts are also trained on" in caplog.text
-    assert "'extra' (3 rows) is not used" in caplog.text
+    assert "'extra' is not used" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('[{"prompt":"a","answer":"b"}]', r"d.json, row 1 has no 'res'.*'answer'.*--res_key"),
-        (f'{LINES[0]}\n\n{{"prompt":"a","res":null}}', "d.json, line 3: 'res' is empty"),
-        (f'{LINES[0]}\n{{"prompt":"a","res":NaN}}', "line 2: 'res' is empty"),
+        ('[{"prompt":"a","gold":"b"}]', r"d.json, row 1 has no column .* an answer.*'gold'.*--res_key"),
+        ('[{"question":"a","answer":"b","solution":"c"}]', r"its answer in 'answer' or 'solution'.*--res_key"),
+        ('[{"question":"a","query":"b","res":"c"}]', r"its prompt in 'question' or 'query'.*--prompt_key"),
+        (f'{LINES[0]}\n{{"prompt":"a"}}', "line 2 has no 'res'.*--bad_rows drop"),
+        (f'{LINES[0]}\n{{"prompt":" ","res":"b"}}', "line 2 has an empty prompt"),
+        ('{"prompt":"a","res":"<think>on and on"}', "No training rows are left.*line 1 has only reasoning"),
+        ('{"messages":[{"role":"narrator","content":"a"}]}', "line 1, turn 1 has the role 'narrator'"),
+        (json.dumps({"messages": [{"role": "user", "content": "a"}] * 1001}), "more than 1,000 turns"),
+        ('{"prompt":"a","res":' + "[" * 40 + "]" * 40 + "}", "more than 32 levels"),
+        (json.dumps({"prompt": "a" * 4_000_001, "res": "b"}), "more than 4,000,000 characters"),
+        (f'{LINES[0]}\n\n{{"prompt":"a","res":null}}', "d.json, line 3 has an empty answer"),
+        (f'{LINES[0]}\n{{"prompt":"a","res":NaN}}', "line 2 has an empty answer"),
         (f'{LINES[0]}\n{{"prompt":"a",', "d.json, line 2, column .*not valid JSON"),
         ('{"a":{"prompt":"a","res":"b"},"a":{"prompt":"c","res":"d"}}', "'a' is in one object twice"),
         ('["text"]', "row 1 is not an object"),
         ('[{"prompt":"\\ud83d","res":"b"}]', "row 1 holds half of a character"),
-        ('[{"prompt":[{"role":"user","content":"a"}],"res":"b"}]', "chat messages"),
         ("[" * 100_000, "nested too deeply"),
         ("[]", "no training rows"),
         (" \n", "is empty"),
@@ -111,15 +122,15 @@ def test_bad_rows_are_named(load, content, message):
 @given(st.lists(st.integers(0, 30), min_size=2).filter(lambda prompts: len(set(prompts)) > 1), st.integers(0, 99))
 def test_a_split_loses_no_row_and_shares_no_prompt(prompts, seed):
     rows = [Row(str(n), "", [{"role": "user", "content": str(prompt)}], "a") for n, prompt in enumerate(prompts)]
-    train, held_out = hold_out(rows, seed)
+    train, held_out = map(list, hold_out(StoredRows(rows), seed))
     assert train and held_out
     assert sorted(train + held_out, key=lambda row: int(row.id)) == rows
     assert not {str(row.prompt) for row in train} & {str(row.prompt) for row in held_out}
-    assert hold_out(rows, seed) == (train, held_out)
+    assert list(hold_out(StoredRows(rows), seed)[1]) == held_out
 
 
 def test_at_most_2000_rows_are_held_out():
-    rows = [Row(str(n), "", [{"content": n}], "a") for n in range(25_000)]
+    rows = StoredRows(Row(str(n), "", [{"role": "user", "content": str(n)}], "a") for n in range(21_000))
     assert len(hold_out(rows, 0)[1]) == 2000
 
 
@@ -130,3 +141,41 @@ def test_named_sets_are_sampled_one_by_one_and_keep_their_columns(tmp_path):
         rows = load_rows(DataSettings(dataset=path, eval_dataset=sets, eval_rows=2)).evaluation
         assert [row.set for row in rows] == ["a", "a", "b", "b"]
         assert rows[0].columns == ROWS[int(rows[0].id[1:])] | {"weight": 1.5}
+
+
+def test_a_conversation_and_its_continuation_stay_on_one_side():
+    def turns(topic, count):
+        return [{"role": ("user", "assistant")[at % 2], "content": f"{topic} {at}"} for at in range(count)]
+
+    rows = StoredRows(Row(str(n), "", turns(n, count), f"{n} {count}") for n in range(20) for count in (1, 3, 5))
+    train, held_out = hold_out(rows, 0)
+    assert len(held_out) == 6
+    assert not {row.id for row in train} & {row.id for row in held_out}
+
+
+def test_a_test_set_is_whole_apart_from_evaluation_and_checked_for_overlap(tmp_path, caplog):
+    path = tmp_path / "d.json"
+    path.write_text(json.dumps({"train": ROWS[:10], "dev": ROWS[10:14], "test": [ROWS[0], *ROWS[10:]]}))
+    splits = load_rows(DataSettings(dataset=path, test_dataset=path, eval_rows=3))
+    assert {row.id for row in splits.evaluation} < {"r10", "r11", "r12", "r13"}
+    assert [row.set for row in splits.test] == ["test"] * 11
+    assert "1 of 11 test prompts are also trained on" in caplog.text
+    assert "3 of 11 test prompts are also used to pick the best step" in caplog.text
+
+
+def test_ids_are_unique_within_a_set(load, caplog):
+    scored = [{"id": key, "prompt": str(at), "res": "a"} for at, key in enumerate(["x", "x", "x#2"])]
+    assert [key for key, _, _ in load(json.dumps({"train": ROWS, "test": scored}))[1]] == ["x", "x#2#", "x#2"]
+    assert "repeat an id" in caplog.text
+
+
+def test_the_fingerprint_follows_what_is_trained_or_scored_and_not_the_file(tmp_path):
+    def fingerprint(name="d.json", train=None, test=None):
+        rows = {"train": [ROWS[0] | (train or {})], "test": [ROWS[1] | (test or {})]}
+        (tmp_path / name).write_text(json.dumps(rows))
+        return load_rows(DataSettings(dataset=tmp_path / name)).fingerprint
+
+    assert fingerprint() == fingerprint("moved.json") == fingerprint(train={"note": "unread"})
+    changes = [{"res": "b"}, {"system": "s"}, {"reasoning_content": "r"}, {"tools": [{"name": "f"}]}]
+    prints = [fingerprint(), fingerprint(test={"note": "for scorers"}), *(fingerprint(train=c) for c in changes)]
+    assert len(set(prints)) == len(prints)

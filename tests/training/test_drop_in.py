@@ -99,3 +99,14 @@ def test_a_prompt_that_trl_never_trains_on_whole_is_reported(tmp_path, caplog):
     assert "TRL joins" not in caplog.text
     build(sft.SFTTrainerWithVLLMEval, tmp_path, [{"prompt": "sky: bl", "completion": "ue"}])
     assert "TRL joins" in caplog.text
+
+
+def test_reasoning_is_no_part_of_a_reference_and_unprinted_tools_are_refused(tmp_path):
+    question, answer = TURNS[0]
+    rows = [{"messages": [question, answer | {"content": "<think>\nLook up.\n</think>\n\nblue"}]}]
+    trainer = build(sft.SFTTrainerWithVLLMEval, tmp_path, rows)
+    (prompt,) = trainer.examiner.exam.prompts
+    assert trainer.examiner.exam.references == ["blue"]
+    assert trainer.train_dataset["input_ids"][0][: len(prompt)] == prompt
+    with pytest.raises(InputError, match="tools, which the chat template does not print"):
+        build(sft.SFTTrainerWithVLLMEval, tmp_path, [rows[0] | {"tools": '[{"name": "look"}]'}])

@@ -1,0 +1,84 @@
+"""How the time and memory of reading and tokenizing grow with the number of rows.
+
+python benchmarks/data.py --rows 10000 100000 1000000
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+WORDS = "card payment refund transfer blocked pending account limit charged twice abroad today".split()  # noqa: SIM905
+
+
+def write_rows(path, count):
+    chance = random.Random(0)
+    with path.open("w") as file:
+        for number in range(count):
+            row = {"prompt": f"Ticket {number}: {' '.join(chance.choices(WORDS, k=8))}", "res": chance.choice(WORDS)}
+            print(json.dumps(row), file=file)
+
+
+class PeakMemory(threading.Thread):
+    """Of the process's own pages. Those of a mapped file are the kernel's to take back, and are not counted."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.first = self.most = self.now()
+
+    def now(self):
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    def run(self):
+        while True:
+            self.most = max(self.most, self.now())
+            time.sleep(0.02)
+
+
+def measure(path, tokenizer):
+    from transformers import AutoTokenizer
+
+    from sft.data.rendering import Renderer
+    from sft.data.splits import load_rows
+    from sft.data.tokenized import tokenize
+    from sft.settings import DataSettings
+
+    renderer = Renderer(AutoTokenizer.from_pretrained(tokenizer))
+    memory = PeakMemory()
+    memory.start()
+    # Processor time, which other programs on the machine disturb less than they do the clock.
+    marks = [time.process_time()]
+    splits = load_rows(DataSettings(dataset=path))
+    assert splits.fingerprint
+    marks.append(time.process_time())
+    for _ in range(2):
+        assert len(tokenize(splits, renderer, 2048, cut=False).dataset) == len(splits.training)
+        marks.append(time.process_time())
+    return *(marks[at + 1] - marks[at] for at in range(3)), (memory.most - memory.first) / 2**20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags = parser.parse_args()
+    print("| Rows | Read and split, s | Tokenize, s | From the cache, s | Memory added, MiB |\n|---|---|---|---|---|")
+    for count in flags.rows:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["HF_ASSETS_CACHE"] = folder
+            write_rows(Path(folder, "rows.jsonl"), count)
+            with multiprocessing.get_context("spawn").Pool(1) as fresh:
+                read, first, again, memory = fresh.apply(measure, (Path(folder, "rows.jsonl"), flags.tokenizer))
+        print(f"| {count:,} | {read:.1f} | {first:.1f} | {again:.1f} | {memory:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""From a row to the token sequences that are trained: loss on each of the assistant's turns, exactly once.
+
+Each turn follows the very prompt that generation would get for it. Turns share a sequence for as long as the template
+leaves the earlier ones as they were. Where it rewrites them, as by dropping their reasoning, a new sequence begins.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from sft.data.findings import Fault, too_long
+from sft.data.rendering import Renderer, Tokens
+from sft.data.rows import Row, is_trained
+
+NO_LOSS = -100
+
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 1_000_000
+
+
+@dataclass
+class TokenSequence:
+    tokens: list[int]
+    labels: list[int]
+
+
+@dataclass
+class Outcome:
+    """What became of a row. With both sequences and a fault, it was cut."""
+
+    sequences: list[TokenSequence] = field(default_factory=list)
+    fault: Fault | None = None
+
+    def add(self, turn: Tokens, limit: int) -> None:
+        last = self.sequences[-1] if self.sequences else None
+        if last is None or turn.prompt[: len(last.tokens)] != last.tokens:
+            self.sequences.append(last := TokenSequence([], []))
+        answer = turn.answer[: limit - len(turn.prompt)]
+        last.labels += [NO_LOSS] * (len(turn.prompt) - len(last.tokens)) + answer
+        last.tokens = turn.prompt + answer
+
+
+def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(map(len, row.texts()))
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def last_turns(rows: Sequence[Row], renderer: Renderer) -> list[Tokens | Fault]:
+    rendered = renderer.render_turns([(row, len(row.prompt)) for row in rows])
+    return [renderer.control_fault(row) or tokens for row, tokens in zip(rows, rendered, strict=True)]
+
+
+def sequences(rows: Iterable[Row], renderer: Renderer, limit: int, cut: bool) -> Iterator[Outcome]:
+    """One outcome for each row. With `cut`, a long row loses its end, and with it the end token."""
+    for batch in batches(rows):
+        yield from _batch(batch, renderer, limit, cut)
+
+
+def _batch(rows: list[Row], renderer: Renderer, limit: int, cut: bool) -> list[Outcome]:
+    outcomes = [Outcome() for _ in rows]
+
+    def take(at: int, turn: Tokens | Fault) -> bool:
+        """Returns whether the row goes on."""
+        outcome = outcomes[at]
+        if isinstance(turn, Fault):
+            outcomes[at] = Outcome(fault=turn)
+            return False
+        length = _length(turn)
+        if length > limit:
+            outcome.fault = Fault(too_long(limit), rows[at].where, f"has {max(length, _length(lasts[at]))}")
+            if not cut:
+                outcome.sequences.clear()
+        if length <= limit or (cut and len(turn.prompt) < limit):
+            outcome.add(turn, limit)
+        return length <= limit
+
+    # The last turn comes first, so that a row that is refused costs one rendering however many turns it has.
+    lasts = last_turns(rows, renderer)
+    waiting = {}
+    for at, (row, last) in enumerate(zip(rows, lasts, strict=True)):
+        if isinstance(last, Fault) or (_length(last) > limit and not cut):
+            take(at, last)
+        else:
+            waiting[at] = [index for index, turn in enumerate(row.prompt) if is_trained(turn)][::-1]
+    while waiting:
+        for at in [at for at, earlier in waiting.items() if not earlier]:
+            take(at, lasts[at])
+            del waiting[at]
+        turns = renderer.render_turns([(rows[at], earlier.pop()) for at, earlier in waiting.items()])
+        waiting = {at: earlier for (at, earlier), turn in zip(waiting.items(), turns, strict=True) if take(at, turn)}
+    return outcomes
+
+
+def _length(turn: Tokens | Fault) -> int:
+    return 0 if isinstance(turn, Fault) else len(turn.prompt) + len(turn.answer)

@@ -1,0 +1,82 @@
+"""Rows kept on disk, so that memory holds only a few numbers for each."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sft.data.rows import Forms, Row, identity, is_trained
+
+
+class StoredRows(Sequence[Row]):
+    def __init__(self, rows: Iterable[Row]) -> None:
+        # The file has no name, so nothing but this process can have written what is unpickled from it.
+        self._file = _Spool()
+        ends, keys, key_ends = array("q", [0]), array("q"), array("q", [0])
+        self.forms = Forms()
+        for row in rows:
+            ends.append(ends[-1] + self._file.handle.write(pickle.dumps(row)))
+            keys.extend(prompt_keys(row))
+            key_ends.append(len(keys))
+            self.forms |= Forms.of([row])
+        self._file.handle.flush()
+        self._ends, self._keys, self._key_ends = np.asarray(ends), np.asarray(keys), np.asarray(key_ends)
+        self._chosen = np.arange(len(ends) - 1)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._read(at) for at in self._chosen[index]]
+        return self._read(self._chosen[index])
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self._read, self._chosen)
+
+    def select(self, keep: NDArray[Any]) -> "StoredRows":
+        """The rows that a mask or a list of indices picks."""
+        part = copy(self)
+        part._chosen = self._chosen[keep]
+        return part
+
+    def groups(self) -> NDArray[np.int64]:
+        """A number for each row, shared by rows of which one would train on the prompt that the other is scored on."""
+        asked = np.flatnonzero(np.isin(self._keys, self._keys[self._key_ends[1:] - 1]))
+        return self._keys[asked[np.searchsorted(asked, self._key_ends[self._chosen])]]
+
+    def trained_prompts(self) -> NDArray[np.int64]:
+        """The `prompt_keys` of all these rows."""
+        chosen = np.zeros(len(self._ends) - 1, bool)
+        chosen[self._chosen] = True
+        return self._keys[np.repeat(chosen, np.diff(self._key_ends))]
+
+    def _read(self, at: Any) -> Row:
+        start, end = self._ends[at : at + 2]
+        return pickle.loads(os.pread(self._file.handle.fileno(), end - start, start))
+
+
+class _Spool:
+    """A temporary file that is closed when the last selection of its rows is gone."""
+
+    def __init__(self) -> None:
+        self.handle = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.handle.close)
+
+
+def prompt_keys(row: Row) -> list[int]:
+    """A hash of what stands before each turn with loss. The last is that of the row's own prompt."""
+    digest, keys = hashlib.blake2b(ascii(row.tools).encode(), digest_size=8), []
+    for turn in row.turns:
+        if is_trained(turn):
+            keys.append(int.from_bytes(digest.digest(), signed=True))
+        digest.update(identity(turn))
+    return keys

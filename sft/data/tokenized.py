@@ -1,0 +1,92 @@
+"""The training rows as a dataset. A large one stays on disk, mapped into memory."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyarrow as pa
+import transformers
+from datasets import Dataset
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from sft.data.cache import cached
+from sft.data.findings import Fault, Findings
+from sft.data.rendering import Renderer
+from sft.data.rows import Row
+from sft.data.sequences import sequences
+from sft.data.splits import Splits
+
+FEWEST_CACHED = 2000
+"""Fewer rows are tokenized in about a second."""
+
+_SIDE = "training rows"
+_TOKENS_A_WRITE = 1 << 18
+_SCHEMA = pa.schema(
+    {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "row": pa.int64(), "length": pa.int64()}
+)
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    dataset: Dataset
+    """`input_ids` and `labels`."""
+    rows: NDArray[np.int64]
+    """For each sequence, the index of its row."""
+    lengths: NDArray[np.int64]
+    findings: Findings
+
+
+def tokenize(splits: Splits, renderer: Renderer, limit: int, cut: bool) -> Tokenized:
+    rows = splits.training
+
+    def fill(folder: Path) -> None:
+        faults: list[tuple[int, str, str, bool]] = []
+        with pa.ipc.new_stream(str(folder / "tokens.arrow"), _SCHEMA) as writer:
+            for batch in _record_batches(rows, renderer, limit, cut, faults):
+                writer.write_batch(batch)
+        (folder / "faults.json").write_text(json.dumps(faults))
+
+    if len(rows) >= FEWEST_CACHED and (folder := cached(_key(splits, renderer, limit, cut), fill)):
+        return _read(folder, rows, in_memory=False)
+    with TemporaryDirectory() as scratch:
+        fill(Path(scratch))
+        return _read(Path(scratch), rows, in_memory=True)
+
+
+def _read(folder: Path, rows: Sequence[Row], in_memory: bool) -> Tokenized:
+    findings = Findings()
+    # By index, because the same rows may since have moved to another file or line.
+    for at, kind, detail, was_cut in json.loads((folder / "faults.json").read_text()):
+        findings.note(_SIDE, Fault(kind, rows[at].where, detail), was_cut)
+    whole = Dataset.from_file(str(folder / "tokens.arrow"), in_memory=in_memory)
+    origins, lengths = (whole.data.column(name).to_numpy() for name in ("row", "length"))
+    return Tokenized(whole.select_columns(["input_ids", "labels"]), origins, lengths, findings)
+
+
+def _record_batches(
+    rows: Sequence[Row], renderer: Renderer, limit: int, cut: bool, faults: list[tuple[int, str, str, bool]]
+) -> Iterator[pa.RecordBatch]:
+    waiting, size = [], 0
+    outcomes = sequences(rows, renderer, limit, cut)
+    for at, outcome in enumerate(tqdm(outcomes, "Tokenizing", len(rows), unit=" rows", delay=2, leave=False)):
+        if outcome.fault:
+            faults.append((at, outcome.fault.kind, outcome.fault.detail, bool(outcome.sequences)))
+        for made in outcome.sequences:
+            waiting.append({"input_ids": made.tokens, "labels": made.labels, "row": at, "length": len(made.tokens)})
+            size += len(made.tokens)
+        if size >= _TOKENS_A_WRITE:
+            yield pa.RecordBatch.from_pylist(waiting, _SCHEMA)
+            waiting, size = [], 0
+    yield pa.RecordBatch.from_pylist(waiting, _SCHEMA)
+
+
+def _key(splits: Splits, renderer: Renderer, limit: int, cut: bool) -> str:
+    """Our own code is part of it, so that no release trains on what an earlier one made."""
+    code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    traits = [splits.training_fingerprint, renderer.fingerprint(), limit, cut, transformers.__version__, code]
+    return hashlib.sha256(json.dumps(traits).encode()).hexdigest()[:32]

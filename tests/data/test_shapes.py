@@ -1,0 +1,142 @@
+import base64
+import io
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+from PIL import Image
+
+from sft.data.findings import Fault
+from sft.data.records import Record
+from sft.data.rows import fingerprint
+from sft.data.shapes import RowMaker
+from sft.data.sources import read_splits
+
+SYSTEM, USER = {"role": "system", "content": "Be brief"}, {"role": "user", "content": "Add\n\n2+2"}
+FOUR = {"role": "assistant", "content": "4"}
+TOOL = {"name": "add", "parameters": {"type": "object"}}
+CALL = {"name": "add", "arguments": {"a": 2}}
+
+
+def made(columns, folder=None, **options):
+    return RowMaker(**options).row(Record("d.json, row 1", columns, folder))
+
+
+def shared(*turns):
+    return [{"from": speaker, "value": text} for speaker, text in turns]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"system": "Be brief", "Question": USER["content"], "Answer": 4, "category": "sums"},
+        {"system": "Be brief", "instruction": "Add", "input": "2+2", "output": "4", "text": "### Instruction: ..."},
+        {"conversations": shared(("system", "Be brief"), ("human", USER["content"]), ("gpt", "4"))},
+        {"messages": [SYSTEM, USER, FOUR], "prompt": "a copy of the first turn"},
+        {"messages": json.dumps([SYSTEM | {"role": "developer"}, USER, FOUR])},
+        {"messages": [SYSTEM, USER | {"content": [{"type": "text", "text": USER["content"]}]}, FOUR]},
+        {"messages": [SYSTEM, USER], "answer": "4"},
+        {"prompt": [SYSTEM, USER], "completion": [FOUR]},
+    ],
+)
+def test_every_shape_gives_the_same_conversation(columns):
+    row = made(columns, system="only for rows that have none")
+    assert (row.turns, row.answer, row.columns) == ([SYSTEM, USER, FOUR], "4", columns)
+
+
+def test_alpacas_history_comes_before_the_instruction():
+    row = made({"instruction": "And 3+3?", "input": "", "output": "6", "history": [[USER["content"], "4"]]})
+    assert row.prompt == [USER, FOUR, {"role": "user", "content": "And 3+3?"}]
+
+
+def test_an_answer_that_only_looks_like_a_turn_is_json():
+    assert (
+        made({"prompt": "Who?", "res": {"role": "cook", "content": "x"}}).answer == '{"role": "cook", "content": "x"}'
+    )
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"prompt": "q", "res": "<think>\nHmm\n</think>\n\n4"},
+        {"prompt": "q", "res": "Hmm\n</think>\n\n4"},
+        {"prompt": "q", "res": "4", "reasoning_content": "Hmm"},
+        {"messages": [USER, FOUR | {"thinking": "Hmm"}]},
+    ],
+)
+def test_reasoning_is_trained_and_is_no_part_of_the_reference(columns):
+    row = made(columns)
+    assert (row.answer, row.reply) == ("4", FOUR | {"reasoning_content": "Hmm"})
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {
+            "messages": [USER, {"role": "assistant", "tool_calls": [{"function": CALL | {"arguments": '{"a":2}'}}]}],
+            "tools": [{"type": "function", "function": TOOL}],
+        },
+        {"messages": [USER, {"role": "assistant", "content": None, "function_call": CALL}], "functions": [TOOL]},
+        {"conversations": shared(("human", "q"), ("function_call", json.dumps(CALL))), "tools": json.dumps([TOOL])},
+    ],
+)
+def test_a_tool_call_is_its_json_as_the_reference(columns):
+    row = made(columns)
+    assert (row.answer, row.tools) == (json.dumps([CALL]), [{"type": "function", "function": TOOL}])
+
+
+def test_arguments_do_not_gain_each_others_keys_in_parquet(tmp_path):
+    calls = [CALL, {"name": "negate", "arguments": {"b": 1}}]
+    rows = [{"messages": [USER | {"tool_calls": None}, FOUR | {"tool_calls": [{"function": call}]}]} for call in calls]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "d.parquet")
+    answers = [RowMaker().row(record).answer for record in read_splits(str(tmp_path / "d.parquet"))["train"]()]
+    assert answers == [json.dumps([call]) for call in calls]
+
+
+def test_rows_need_no_answer_where_none_is_wanted():
+    request = made({"custom_id": "r-1", "body": {"messages": [SYSTEM, USER], "max_tokens": 9}}, answers=False)
+    assert (request.id, request.prompt, request.answer) == ("r-1", [SYSTEM, USER], "")
+    assert made({"question": USER["content"]}, answers=False).prompt == [USER]
+    assert made({"messages": [USER, FOUR]}, answers=False).prompt == [USER]
+
+
+def drawn(colour, kind="PNG"):
+    content = io.BytesIO()
+    Image.new("RGB", (64, 64), colour).save(content, kind)
+    return content.getvalue()
+
+
+def test_an_image_is_the_same_from_a_path_a_data_url_or_a_datasets_column(tmp_path):
+    (tmp_path / "red.png").write_bytes(drawn("red"))
+    url = "data:image/png;base64," + base64.b64encode(drawn("red")).decode()
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Colour?"}]
+    column = datasets.Dataset.from_dict({"photo": [drawn("red")], "prompt": ["Colour?"], "res": ["4"]})
+    column.cast_column("photo", datasets.Image()).save_to_disk(tmp_path / "saved")
+    rows = [
+        made({"image": "red.png", "prompt": "Colour?", "res": "4"}, tmp_path),
+        made({"images": ["red.png"], "conversations": shared(("human", "<image>Colour?"), ("gpt", "4"))}, tmp_path),
+        made({"messages": [{"role": "user", "content": parts}, FOUR]}),
+        *map(RowMaker().row, read_splits(str(tmp_path / "saved"))["train"]()),
+    ]
+    assert [[Path(path).read_bytes() for path in row.images] for row in rows] == [[drawn("red")]] * 4
+    assert not any("base64" in json.dumps(row.columns) for row in rows)
+    (before,) = {fingerprint([row], scored=False) for row in rows}
+    (tmp_path / "red.png").write_bytes(drawn("blue"))
+    assert fingerprint([made(rows[0].columns, tmp_path)], scored=False) != before
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"image": "absent.png"}, "'absent.png' .there is no file"),
+        ({"image": "short.png"}, "'short.png' .*truncated"),
+        ({"image": "data:image/png;base64,AAAA"}, "an embedded image, which is none of PNG"),
+        ({"image": "https://example.invalid/a.png"}, "nothing is downloaded"),
+        ({"image": "short.png", "prompt": "<image><image>"}, "1 images for 2 places"),
+    ],
+)
+def test_a_bad_image_is_named_with_its_row(tmp_path, columns, message):
+    (tmp_path / "short.png").write_bytes(drawn("red")[:-60])
+    with pytest.raises(Fault, match=f"d.json, row 1 has .*{message}"):
+        made({"prompt": "Colour?", "res": "red"} | columns, tmp_path)

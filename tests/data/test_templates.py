@@ -1,0 +1,103 @@
+"""Every chat template that TRL ships, with every kind of answer."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import trl
+
+from sft.data.rendering import Renderer
+from sft.data.rows import Forms, Row
+from sft.data.sequences import NO_LOSS, sequences
+from tests.support import tiny
+
+TEMPLATES = sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
+CONTROL = r"<[|｜][^<>\s'\"]+>|<[a-z_]+\|>|</?s>|</?think>|</?assistant>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{3,}\]"  # noqa: RUF001
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecasts", "parameters": CITY}}]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def said(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def call(city, **more):
+    return said(
+        "", tool_calls=[{"type": "function", "function": {"name": "weather", "arguments": {"city": city}}}], **more
+    )
+
+
+RESULT = {"role": "tool", "content": "Drizzle"}
+CONVERSATIONS = {
+    "plain": [[user("Peru?"), said("Lima")], [user("Peru?"), said("Lima"), user("Chile?"), said("Santiago")]],
+    "reasoning": [
+        [user("Peru?"), said("Lima")],
+        [
+            user("Peru?"),
+            said("Lima", reasoning_content="Coast"),
+            user("Chile?"),
+            said("Santiago", reasoning_content="Andes"),
+        ],
+    ],
+    "tools": [[user("Peru?"), call("Cusco")], [user("Peru?"), call("Cusco"), RESULT, said("Wet")]],
+    "reasoning and tools": [
+        [user("Peru?"), call("Cusco", reasoning_content="Coast"), RESULT, said("Wet", reasoning_content="Andes")],
+        [user("Peru?"), call("Cusco", reasoning_content="Coast"), RESULT, call("Lima", reasoning_content="Andes")],
+    ],
+}
+# TRL's variants for training differ in marks that we do not read, so the plain conversations are enough for them.
+CASES = [(path, kind) for path in TEMPLATES for kind in CONVERSATIONS if kind == "plain" or "training" not in path.stem]
+
+
+@cache
+def tokenizer_for(path):
+    template = path.read_text()
+    controls = sorted(set(re.findall(CONTROL, template)))
+    return tiny.tokenizer(template, controls, bos_token="<|bos|>")
+
+
+def words(turn):
+    calls = [made["function"]["arguments"]["city"] for made in turn.get("tool_calls", [])]
+    return [word for word in [turn.get("reasoning_content"), turn["content"], *calls] if word]
+
+
+@pytest.mark.parametrize(("path", "kind"), CASES, ids=lambda value: getattr(value, "stem", value))
+def test_the_prompt_is_a_prefix_only_answers_have_loss_and_the_end_is_trained(path, kind):
+    tokenizer, tools = tokenizer_for(path), TOOLS if "tools" in kind else None
+    renderer = Renderer(tokenizer, forms=Forms("reasoning" in kind, bool(tools)))
+    for *prompt, reply in CONVERSATIONS[kind]:
+        row = Row("1", "d.json, row 1", prompt, reply["content"], reply=reply, tools=tools)
+        (outcome,) = sequences([row], renderer, 99_999, cut=False)
+        assert outcome.fault is None, outcome.fault.detail
+        (asked,) = renderer.render([row])
+        assert outcome.sequences[-1].tokens == asked.prompt + asked.answer
+        shown = tokenizer.decode(asked.prompt)
+        assert all(turn["content"] in shown for turn in prompt)
+        assert not any(word in shown for word in words(reply))
+        assert ("Forecasts" in shown) == bool(tools)
+
+        trained = [label for made in outcome.sequences for label in made.labels if label != NO_LOSS]
+        answers = [turn for turn in row.turns if turn["role"] == "assistant"]
+        found = re.findall(
+            "Peru|Chile|Drizzle|Forecasts|Lima|Santiago|Coast|Andes|Cusco|Wet", tokenizer.decode(trained)
+        )
+        assert found == [word for turn in answers for word in words(turn)]
+        assert sum(token in renderer.stop_ids for token in trained) == len(answers)
+        assert all(made.labels[-1] in renderer.stop_ids for made in outcome.sequences)
+        if reply["content"]:
+            written = "<think>" * shown.rstrip().endswith("<think>") + renderer.decode(asked.answer)
+            assert re.sub(r"(?s)\A\s*<think>.*</think>\s*", "", written) == reply["content"]
+
+        served = tokenizer.apply_chat_template(
+            renderer.template.shaped(prompt),
+            tools=tools,
+            chat_template=renderer.serving_template(),
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        assert served == shown
