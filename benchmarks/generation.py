@@ -95,9 +95,12 @@ def transformers_batches(model, exam, renderer, run):
 
 @contextmanager
 def transformers_continuous(model, exam, renderer, run):
+    """Without the flash-attn package, every token meets the whole batch's cache, so it is timed on a small batch."""
+
     def answer(prompts, limit):
         greedy = GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=-1, pad_token_id=0)
-        outputs = model.generate_batch(prompts, greedy, progress_bar=False)
+        with without_cudnn():
+            outputs = model.generate_batch(prompts[:128], greedy, progress_bar=False)
         return sum(len(output.generated_tokens) for output in outputs.values())
 
     yield timed(answer)

@@ -87,10 +87,10 @@ def main():
     flags = parser(__doc__).parse_args()
     series = {
         "first": [("park_all", False)],  # It also starts the engine and pins the memory.
-        "park_nothing": [("park_nothing", False)] * 35,
-        "park_all": [("park_all", False)] * 15,
-        "park_all_expandable": [("park_all", True)] * 15,
-        "park_nothing_expandable": [("park_nothing", True)] * 35,
+        "park_nothing": [("park_nothing", False)] * 40,
+        "park_all": [("park_all", False)] * 10,
+        "park_all_expandable": [("park_all", True)] * 10,
+        "park_nothing_expandable": [("park_nothing", True)] * 40,
     }
     floor = bus_seconds_per_byte()
     with progress_on_stderr():

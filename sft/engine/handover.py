@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from sft.engine.inside.checksum import Checksum
 from sft.engine.inside.cuda_ipc import SharedMemory
 from sft.engine.interface import Bucket
+from sft.errors import EngineError
 
 Parcel = dict[str, Any]
 _ALIGNMENT = 512
@@ -41,7 +42,10 @@ def by_ipc(weights: Iterable[Bucket], cleanup: ExitStack) -> Iterator[Parcel]:
             size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         if memory is None or memory.size < size:
             # The spare tenth lets the following buckets, which differ a little, use the same memory.
-            memory = SharedMemory(size + size // 10)
+            try:
+                memory = SharedMemory(size + size // 10)
+            except RuntimeError as error:
+                raise EngineError(f"There is no GPU memory to hand the weights over in ({error})") from error
             cleanup.callback(memory.close)
         for (_, offset, _, shape), tensor in zip(layout, bucket.values(), strict=True):
             memory.tensor(offset, tensor.dtype, shape).copy_(tensor)

@@ -10,6 +10,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Or it imports everything twice. It spawns where it cannot fork.
+    "VLLM_LOGGING_LEVEL": "INFO",  # Importing TRL silences it, and a growing log is how a start shows progress.
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
     "PYTHONDONTWRITEBYTECODE": "1",

@@ -27,6 +27,11 @@ class CompensatedAdamW(FlashAdamW):
         narrow = any(p.dtype != torch.float32 for group in groups for p in group["params"])
         super().__init__(groups, eps=eps * self._factor, master_weight_bits=24 if narrow else None, **options)
 
+    def make_state(self) -> None:
+        """Before the first step, when it cannot land among gradients and activations and keep their blocks."""
+        for parameter, group in self._parameters():
+            self._ensure_state_initialized(parameter, group)
+
     def clip_and_magnify(self) -> torch.Tensor:
         """Returns the norm before either."""
         gradients = [parameter.grad for parameter, _ in self._parameters() if parameter.grad is not None]

@@ -1,5 +1,6 @@
 """Moving tensors off the GPU and back, without anything that refers to them noticing."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -45,6 +46,9 @@ class Parking:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def free_bytes(self) -> float:
+        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else math.inf
+
     def copy_out(self, mode: SwapMode, model: Any, optimizer: Any, keep_adapters: bool = False) -> None:
         """Start copying what `mode` parks. It can still be read until `vacate`, and after that through `read`."""
         self._optimizer.copy_out([] if mode == "park_nothing" else optimizer_tensors(optimizer))
@@ -88,8 +92,10 @@ class _Lot:
         self._vacated = False
 
     def copy_out(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Start copying. The tensors can still be read until `vacate`."""
-        movable = self._movable(tensors)
+        """Start copying, unless the lot is taken. The tensors can still be read until `vacate`."""
+        if self._parked:
+            return
+        movable, self._vacated = self._movable(tensors), False
         self._parked = list(zip(movable, self._places([storage.nbytes() for storage in movable]), strict=True))
         with self._in_the_background():
             for storage, place in self._parked:

@@ -19,6 +19,7 @@ from sft.engine.vllm import Vllm
 from sft.errors import EngineError
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
+from sft.settings.engine import SwapMode
 from sft.training.export import write_description
 from sft.training.parking import Parking
 from sft.training.spot_check import spot_check
@@ -102,13 +103,15 @@ class Swap:
         engine = self._engine or self._start_asleep(optimizer, watch)
         self._parking.release_cache()  # The engine's weights take the room of the gradients.
         watch.lap("release_cache")
-        if self.plan.in_turns:
-            self._parking.copy_out("park_all", self._model, optimizer, isinstance(self._model, PeftModel))
+        # The optimizer's state may lie scattered over blocks that torch cannot give back. Parking packs it.
+        if self.plan.in_turns or self._parking.free_bytes() < self.plan.room_to_wake:
+            first: SwapMode = "park_all" if self.plan.in_turns else "park_optimizer"
+            self._parking.copy_out(first, self._model, optimizer, keep_adapters=isinstance(self._model, PeftModel))
             self._parking.vacate()
             watch.lap("park")
         engine.wake("weights")
         watch.lap("wake_weights")
-        checksum = engine.load(self._weights(optimizer, parked=self.plan.in_turns))
+        checksum = engine.load(self._weights_while_parking(optimizer))
         watch.lap("hand_over")
         self._parking.vacate()
         watch.lap("park")
@@ -122,7 +125,7 @@ class Swap:
 
     def _cold(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         sent = Checksum()
-        weights = handover.summed(self._weights(optimizer, parked=False), sent)
+        weights = handover.summed(self._weights_while_parking(optimizer), sent)
         parcels = list(handover.by_file(weights, self._run.exchange))
         watch.lap("hand_over")
         self._parking.vacate()
@@ -138,13 +141,15 @@ class Swap:
         watch.lap("stop")
         return checksum, answers
 
-    def _weights(self, optimizer: Any, parked: bool) -> Iterator[Bucket]:
+    def _weights_while_parking(self, optimizer: Any) -> Iterator[Bucket]:
         buckets = weight_stream(self._model, self.plan.bucket_bytes, self._parking.read)
         # The first bucket maps the shared memory, which the driver would hold up until the copies had ended.
         yield next(buckets)
-        if not parked:
-            self._parking.copy_out(self.plan.mode, self._model, optimizer)
-        yield from buckets
+        self._parking.copy_out(self.plan.mode, self._model, optimizer)
+        for bucket in buckets:
+            if self.plan.in_turns and sum(tensor.nbytes for tensor in bucket.values()) > self.plan.bucket_bytes:
+                self._parking.release_cache()  # The engine may need the room in which adapters were merged.
+            yield bucket
 
     def _start_asleep(self, optimizer: Any, watch: Stopwatch) -> Vllm:
         self._parking.copy_out(self.plan.mode, self._model, optimizer)

@@ -44,6 +44,8 @@ class Plan:
     """Whether there is room for the trainer's CUDA graphs beside the engine."""
     in_turns: bool = False
     """The two copies of the weights do not fit at once, so they are handed over from where they are parked."""
+    room_to_wake: int = 0
+    """What the engine takes, once woken, before the trainer has freed anything that it parks."""
 
     def __str__(self) -> str:
         notes = {
@@ -111,7 +113,11 @@ def plan_swap(
             # Each bucket costs a round trip, so they grow where there is room for one, its staging copy and a merge.
             bucket = BUCKET_BYTES // 2 if way.in_turns else min(BUCKET_BYTES + spare // 4, 2 * GIB)
             reason = _REASONS[way.mode] if wanted == "auto" else "--swap says so"
-            return Plan(way.mode, reason, size, bucket, way.graphs > 0, way.in_turns)
+            weights = model.engine_weights_fp8 if way.quantized else model.engine_weights
+            waking = weights + model.largest + bucket + _SLACK
+            if way.mode == "park_nothing":
+                waking = max(waking, weights + size.cache_bytes + _sampling(size.sequences, model))
+            return Plan(way.mode, reason, size, bucket, way.graphs > 0, way.in_turns, waking)
         shortfall = min(shortfall, max(-spare, way.cache - size.cache_bytes))
     remedy = "Lower --max_new_tokens" if wanted in ("auto", "cold") else "Leave out --swap"
     raise InputError(
@@ -154,8 +160,12 @@ def _fit(way: _Way, model: Footprint, demand: _Demand, gpu: Gpu, training_peak: 
     engine += batched * model.layer_per_token // 2
     room = ours - staying - engine - _SLACK
     sequences = max(1, min(demand.rows, 2 * room // demand.row, room // (128 * model.vocabulary)))
-    cache = min(demand.most, room - 32 * sequences * model.vocabulary)  # Sampling takes the rest.
+    cache = min(demand.most, room - _sampling(sequences, model))
     if way.mode == "cold":  # Its cache is there while it takes the weights.
         cache = min(cache, spare)
     share = (engine + cache) / gpu.total
     return EngineSize(demand.context, sequences, batched, cache, share, way.lean, way.quantized), spare
+
+
+def _sampling(sequences: int, model: Footprint) -> int:
+    return 32 * sequences * model.vocabulary

@@ -9,6 +9,7 @@ from datasets import Dataset
 from trl import SFTConfig
 
 import sft
+from sft.engine.vllm import Vllm
 from sft.errors import EngineError
 from sft.training.parking import Parking
 from sft.training.swap_plan import plan_swap
@@ -123,6 +124,18 @@ def test_weights_handed_over_from_where_they_are_parked_are_the_same(job, mock_v
     assert "Trying again" not in (served["output_dir"] / "logs/train.log").read_text()
 
 
+@pytest.mark.parametrize("swap", ["park_nothing", "park_all"])
+def test_with_less_room_than_planned_the_optimizer_leaves_first_and_nothing_changes(job, mock_vllm, monkeypatch, swap):
+    roomy, events = job(name="roomy"), []
+    vacate, wake = Parking.vacate, Vllm.wake
+    monkeypatch.setattr(Parking, "free_bytes", lambda self: -1)
+    monkeypatch.setattr(Parking, "vacate", lambda self: (events.append("vacate"), vacate(self)))
+    monkeypatch.setattr(Vllm, "wake", lambda self, part: (events.append(part), wake(self, part)))
+    tight = job(name="tight", engine="process", swap=swap)
+    assert events == ["vacate", "weights", "vacate", "kv_cache"] * 3
+    assert tiny.evaluation(tight["output_dir"], 4)["checksum"] == tiny.evaluation(roomy["output_dir"], 4)["checksum"]
+
+
 @pytest.mark.gpu
 def test_qlora_served_in_fp8_answers_from_each_steps_weights(job, monkeypatch):
     planned_with(monkeypatch, quantized=True)
@@ -130,7 +143,7 @@ def test_qlora_served_in_fp8_answers_from_each_steps_weights(job, monkeypatch):
     assert result["unscored"] == []
     assert len({tuple(tiny.evaluation(result["output_dir"], step)["predictions"]) for step in (0, 60)}) == 2
     assert "Trying again" not in (result["output_dir"] / "logs/train.log").read_text()
-    assert "'quantization': 'fp8'" in (result["output_dir"] / "logs/vllm.log").read_text()
+    assert "fp8" in (result["output_dir"] / "logs/vllm.log").read_text().replace(str(result["output_dir"]), "")
 
 
 def test_an_engine_that_cannot_start_ends_the_run_before_training(job, mock_vllm, tmp_path):

@@ -23,6 +23,8 @@ class FastTrainer(SFTTrainer):
         self.args.logging_nan_inf_filter = False  # It waits for the GPU at every step.
 
     def training_step(self, model: Any, inputs: dict[str, Any], *more: Any, **options: Any) -> torch.Tensor:
+        if not self.optimizer.state and (make := getattr(self._optimizer(), "make_state", None)):
+            make()
         if not self._passes:
             return super().training_step(model, inputs, *more, **options)
         if not model.training:
@@ -35,8 +37,11 @@ class FastTrainer(SFTTrainer):
         with _optimizer_unhindered(self._passes is not None and "paged" not in self.args.optim):
             return super().train(*arguments, **options)
 
+    def _optimizer(self) -> Any:
+        return getattr(self.optimizer, "optimizer", self.optimizer)  # Inside accelerate's wrapper.
+
     def _clip_grad_norm(self, model: Any) -> Any:
-        if clip := getattr(self.optimizer.optimizer, "clip_and_magnify", None):
+        if clip := getattr(self._optimizer(), "clip_and_magnify", None):
             return clip()
         return super()._clip_grad_norm(model)
 
