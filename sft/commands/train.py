@@ -4,8 +4,10 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from sft.commands.grading import examiner_for, grading
+from sft.data.hub_commits import pinned
 from sft.data.splits import Splits, load_rows
 from sft.errors import Terminated
 from sft.run.folder import RunFolder
@@ -34,10 +36,11 @@ def train(settings: Settings, score_function: ScoreFunction | None = None) -> Ou
     folder = RunFolder(settings.run_path)
     with progress_on_stderr():
         folder.refuse_if_foreign()
-        splits = load_rows(settings)
+        with pinned(_recorded(folder).get("datasets", {})) as commits:
+            splits = load_rows(settings)
         scorer, selection = grading(settings, splits.evaluation, score_function)
         selection = replace(selection, patience=settings.patience)
-        revisions = {"data": splits.fingerprint}
+        revisions = {"data": splits.fingerprint, "datasets": commits}
         _refuse_changes(settings, folder, splits, revisions)
         _train(settings, folder, splits, scorer, selection, revisions)
     return Outcome(folder, selection)
@@ -49,7 +52,7 @@ def _train(
     splits: Splits,
     scorer: Scorer,
     selection: Selection,
-    revisions: dict[str, str],
+    revisions: dict[str, Any],
 ) -> None:
     from sft.commands.assembly import assembled
     from sft.commands.preparation import prepare
@@ -61,8 +64,7 @@ def _train(
     from sft.training.row_order import Origins
     from sft.training.shortages import shortages_explained
 
-    recorded = folder.record().get("revisions", {}).get("model") if folder.checkpoints() else None
-    description = describe(settings, recorded)
+    description = describe(settings, _recorded(folder).get("model"))
     revisions = revisions | {"model": description.revision}
     _refuse_changes(settings, folder, splits, revisions)
     if nothing_left(folder):
@@ -87,7 +89,12 @@ def _train(
                 trainer.train(folder.checkpoint(newest) if newest else None)
 
 
-def _refuse_changes(settings: Settings, folder: RunFolder, splits: Splits, revisions: dict[str, str]) -> None:
+def _recorded(folder: RunFolder) -> dict[str, Any]:
+    """The revisions that a run must go on with. One that has no checkpoint starts again from the newest."""
+    return folder.record().get("revisions", {}) if folder.checkpoints() else {}
+
+
+def _refuse_changes(settings: Settings, folder: RunFolder, splits: Splits, revisions: dict[str, Any]) -> None:
     refuse_changes(folder, settings.model_dump(mode="json"), revisions, lambda: difference(folder, splits))
 
 

@@ -12,6 +12,8 @@ _FREE = {
     "output_dir",
     "dataset",
     "eval_dataset",
+    "test_dataset",
+    "judge_url",
     "keep_checkpoints",
     "engine",
     "swap",
@@ -53,8 +55,9 @@ def refuse_changes(
         return
     changes = _changed_flags(record.get("settings", {}), settings)
     # A changed flag may be all that changed the rows.
-    for name, now in () if changes else revisions.items():
-        if (was := record.get("revisions", {}).get(name)) != now:
+    for name in () if changes else ("data", "model"):
+        was, now = record.get("revisions", {}).get(name), revisions.get(name)
+        if name in revisions and was != now:
             detail = data_difference() if name == "data" else None
             changes.append(f"the {name} changed ({detail or f'its revision was {was!s:.12} and is now {now!s:.12}'})")
     if changes:

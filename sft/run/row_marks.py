@@ -1,19 +1,22 @@
-"""A short hash of every row, so that a refusal to resume can say where the data changed."""
+"""A short hash of each row, so that a refusal to resume can say where the data changed."""
 
 import json
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
-from sft.data.examples import fingerprint
 from sft.data.rows import Row
 from sft.data.splits import Splits
 from sft.run import atomic
 from sft.run.folder import RunFolder
 
-_DIGITS = 8
+_MOST_MARKED = 50_000
+"""The data's revision covers every row. These only improve a message, which is not worth a slow start."""
 
 
 def remember_rows(run: RunFolder, splits: Splits) -> None:
-    atomic.write_json(run.row_marks, {side: "".join(map(_mark, rows)) for side, rows in _sides(splits).items()})
+    marks = {side: [len(rows), " ".join(_marks(rows))] for side, rows in _sides(splits).items()}
+    atomic.write_json(run.row_marks, marks)
 
 
 def difference(run: RunFolder, splits: Splits) -> str | None:
@@ -23,11 +26,12 @@ def difference(run: RunFolder, splits: Splits) -> str | None:
         return None
     found = []
     for side, rows in _sides(splits).items():
-        was = [remembered[side][at : at + _DIGITS] for at in range(0, len(remembered[side]), _DIGITS)]
-        if len(was) != len(rows):
-            found.append(f"it had {len(was)} {side} rows and now has {len(rows)}")
-        if first := next((row for row, mark in zip(rows, was, strict=False) if _mark(row) != mark), None):
-            found.append(f"the first {side} row that differs is {first.where}")
+        count, marks = remembered[side]
+        if count != len(rows):
+            found.append(f"it had {count} {side} rows and now has {len(rows)}")
+        pairs = enumerate(zip(marks.split(), _marks(rows), strict=False))
+        if (first := next((index for index, (was, now) in pairs if was != now), None)) is not None:
+            found.append(f"the first {side} row that differs is {rows[first].where}")
     return "; ".join(found) or None
 
 
@@ -35,5 +39,6 @@ def _sides(splits: Splits) -> dict[str, Sequence[Row]]:
     return {"training": splits.training, "evaluation": splits.evaluation}
 
 
-def _mark(row: Row) -> str:
-    return fingerprint([row])[:_DIGITS]
+def _marks(rows: Sequence[Row]) -> Iterator[str]:
+    for row in islice(rows, _MOST_MARKED):
+        yield f"{zlib.crc32(ascii((row.prompt, row.answer)).encode()):x}"

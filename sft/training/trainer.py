@@ -74,7 +74,7 @@ class EvaluatingTrainer(WatchedTrainer):
         self._writer.then(self._settle)
         metrics = self._publish(evaluation, metric_key_prefix)
         if step and metrics:
-            self._determine_best_metric(metrics, None)  # Only now: callbacks compare the score with the best before it.
+            self._note_the_best()  # Only now: callbacks compare the score with the best before it.
             self._save_state_again()
         self._stop_if_out_of_patience()
         return metrics
@@ -92,6 +92,13 @@ class EvaluatingTrainer(WatchedTrainer):
         earlier = None if evaluation.status in ("answered", "scored") else self.run.evaluation(evaluation.step)
         if not earlier or earlier.status != "answered":
             self.run.save(evaluation)
+
+    def _note_the_best(self) -> None:
+        evaluations = self.run.evaluations()
+        if (best := self.examiner.selection.best_step(evaluations)) is not None:
+            self.state.best_metric = next(e for e in evaluations if e.step == best).metrics[self.examiner.scorer.metric]
+            self.state.best_global_step = best
+            self.state.best_model_checkpoint = str(self.run.checkpoint(best))
 
     def _stop_if_out_of_patience(self) -> None:
         selection = self.examiner.selection
@@ -122,7 +129,7 @@ class EvaluatingTrainer(WatchedTrainer):
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
         position = super()._init_training_state(*arguments, **options)
         if self.state.global_step:
-            self._determine_best_metric(None, None)  # A score may have come after the checkpoint was last written.
+            self._note_the_best()  # A score may have come after the checkpoint was last written.
         return position
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> None:
@@ -132,12 +139,7 @@ class EvaluatingTrainer(WatchedTrainer):
             super()._run_epoch(*arguments, **options)
 
     def _determine_best_metric(self, metrics: Any, trial: Any) -> bool:
-        evaluations = self.run.evaluations()
-        if (best := self.examiner.selection.best_step(evaluations)) is not None:
-            self.state.best_metric = next(e for e in evaluations if e.step == best).metrics[self.examiner.scorer.metric]
-            self.state.best_global_step = best
-            self.state.best_model_checkpoint = str(self.run.checkpoint(best))
-        return best == self.state.global_step
+        return self.state.best_global_step == self.state.global_step
 
     def _load_best_model(self) -> None:
         self._writer.wait()

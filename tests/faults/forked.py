@@ -7,6 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from tests.faults.sabotage import tell_the_scorer_the_step
+
 _SLOW_IMPORTS = [
     "bitsandbytes",
     "pytest",
@@ -66,7 +68,7 @@ def _main(flags, environment, outputs, sabotage):
     for descriptor, pipe in enumerate(outputs, 1):
         os.dup2(pipe.fileno(), descriptor)
         pipe.close()
-    for act in sabotage:
+    for act in [tell_the_scorer_the_step, *sabotage]:
         act()
     sys.argv = ["sft", *flags]
     cli.main()

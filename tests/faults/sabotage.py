@@ -14,6 +14,7 @@ from pkgutil import resolve_name
 
 from tests.support.mock_control import eventually
 
+SCORES = {3: 0.2, 6: 0.9, 9: 0.4, 12: 0.3}
 IN_A_STEP = "torch.Tensor.backward"
 EVALUATING = "sft.training.evaluator:Evaluator.evaluate"
 _EVENTS = {"open", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "socket.connect", "faults.step"}
@@ -21,20 +22,24 @@ _scorer = {}
 
 
 def score(predictions, references):
-    """Any change in an answer changes it. It fails as `fail_scorer` says."""
-    fault = _scorer.get("now")
+    """The step's entry in SCORES, and a trace that any change in an answer changes. It fails as `fail_scorer` says."""
+    fault = _scorer.get("fault")
     if isinstance(fault, BaseException):
         raise fault
-    return {"final": zlib.crc32(repr(predictions).encode()) / 2**32} if fault is None else fault
+    trace = zlib.crc32(repr(predictions).encode()) / 2**32 / 1000
+    return {"final": SCORES.get(_scorer.get("step"), 0) + trace} if fault is None else fault
 
 
-def scripted(predictions, references):
-    """The score that `set_score` last gave."""
-    return {"final": _scorer.get("score", 0)}
+def tell_the_scorer_the_step():
+    from sft.training.evaluator import Evaluator
 
+    evaluate = Evaluator.evaluate
 
-def set_score(value):
-    _scorer["score"] = value
+    def telling(evaluator, step, *more, **options):
+        _scorer["step"] = step
+        return evaluate(evaluator, step, *more, **options)
+
+    Evaluator.evaluate = telling
 
 
 def at(step, act, *arguments, method=EVALUATING):
@@ -102,7 +107,7 @@ def spoil_loss():
 
 
 def fail_scorer(fault):
-    _scorer["now"] = {"raises": OSError("the judge is down"), "nan": {"final": math.nan}, "list": [1]}.get(fault)
+    _scorer["fault"] = {"raises": OSError("the judge is down"), "nan": {"final": math.nan}, "list": [1]}.get(fault)
 
 
 def limit_files(size):

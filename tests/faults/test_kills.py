@@ -54,15 +54,11 @@ def test_a_run_that_is_killed_five_times_ends_as_an_unbroken_one(unbroken, mock_
 
 def test_the_best_weights_and_the_newest_state_survive_a_kill_when_one_checkpoint_is_kept(unbroken, tmp_path):
     whole, run = unbroken(), tmp_path / "run"
-    settings = whole.settings | {"score": "tests.faults.sabotage:scripted", "keep_checkpoints": 1}
-    scores = {3: 0.2, 6: 0.9, 9: 0.4, 12: 0.3}
-    script = [sabotage.at(step, sabotage.set_score, score) for step, score in scores.items()]
-    once_settled = sabotage.at(10, sabotage.kill_once_there, run / "checkpoint-9", method=sabotage.IN_A_STEP)
-    assert forked.train(run, settings, *script, once_settled).status == -signal.SIGKILL
+    kill = sabotage.at(10, sabotage.kill_once_there, run / "checkpoint-9", method=sabotage.IN_A_STEP)
+    assert forked.train(run, whole.settings, kill).status == -signal.SIGKILL
     assert runs.checkpoints(run) == [6, 9]
-    assert "Resuming from step 9" in forked.train(run, settings, *script).stderr
-    assert {step: tiny.evaluation(run, step)["metrics"]["final"] for step in scores} == scores
+    assert "Resuming from step 9" in forked.train(run, whole.settings).stderr
+    assert [round(tiny.evaluation(run, step)["metrics"]["final"], 2) for step in (3, 6, 9, 12)] == [0.2, 0.9, 0.4, 0.3]
     assert (runs.checkpoints(run), runs.record(run)["best_step"]) == ([6, runs.STEPS], 6)
-    best = checksum_of([tiny.saved_weights(run / "best")])
-    assert best == tiny.evaluation(whole.run, 6)["checksum"]
-    assert tiny.evaluation(run, runs.STEPS)["checksum"] == tiny.evaluation(whole.run, runs.STEPS)["checksum"]
+    assert checksum_of([tiny.saved_weights(run / "best")]) == tiny.evaluation(run, 6)["checksum"]
+    runs.assert_same_run(run, whole.run)

@@ -3,10 +3,13 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from sft.data.hub_commits import commit_of
+from sft.data.splits import load_rows
 from sft.errors import EngineError, InputError
 from sft.training import execution
 from tests.faults import runs
@@ -123,3 +126,19 @@ def test_a_hub_model_is_resumed_at_the_commit_that_was_recorded(job, model_dir, 
     resumed = job(tiny.scripted(2, 3, 4), **RECIPE | settings)
     assert runs.record(resumed["output_dir"])["revisions"]["model"] == "a" * 40
     runs.assert_same_run(resumed["output_dir"], unbroken["output_dir"])
+
+
+def test_a_hub_dataset_is_asked_for_at_the_commit_that_was_recorded(job, tmp_path, monkeypatch):
+    newest, asked = ["a" * 40, "b" * 40], []
+
+    def load_as_from_the_hub(settings):
+        asked.append(commit_of("some/rows"))
+        return load_rows(settings)
+
+    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", lambda *_, **__: SimpleNamespace(sha=newest.pop(0)))
+    monkeypatch.setattr("sft.commands.train.load_rows", load_as_from_the_hub)
+    interrupt(job, 0)
+    job(tiny.scripted(1, 2, 3, 4), **RECIPE)
+    assert asked == ["a" * 40] * 2
+    assert runs.record(tmp_path / "run")["revisions"]["datasets"] == {"some/rows": "a" * 40}
+    assert commit_of("some/rows") == "b" * 40
