@@ -1,5 +1,6 @@
 """vLLM as a child process."""
 
+import logging
 import os
 import shutil
 import signal
@@ -12,6 +13,10 @@ from sft.engine.inside import guard
 from sft.engine.private import PrivateFolder
 from sft.engine.server import ENVIRONMENT, SOCKET, Launch
 from sft.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_END = 120
 
 
 class ChildProcesses:
@@ -63,6 +68,9 @@ class ChildProcess:
 
     def stop(self) -> None:
         self._private.release()
+        if self.ended(_SECONDS_TO_END) is None:  # A process that is stuck in the GPU's driver outlasts SIGKILL.
+            logger.warning("vLLM has not ended after %d s, and may still hold GPU memory.", _SECONDS_TO_END)
+            self._guard.kill()
         if self._guard.wait() < 0:  # The guard was killed before it could do its work.
             with suppress(FileNotFoundError, ProcessLookupError, ValueError):
                 os.killpg(int((self._private.path / guard.GROUP).read_text()), signal.SIGKILL)

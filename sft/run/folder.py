@@ -106,7 +106,10 @@ class RunFolder:
     def settle(self, selection: Selection, keep: int | None) -> None:
         """Record the best step, and delete the checkpoints that nothing needs. None keeps them all."""
         evaluations = self.evaluations()
-        self.update(best_step=selection.best_step(evaluations))
+        best = selection.best_step(evaluations)
+        if self.best.exists() and best not in (None, self.record().get("best_step")):
+            atomic.discard(self.best)  # A late score has overtaken it, and run.json must not vouch for it.
+        self.update(best_step=best)
         for step in selection.expendable(self.checkpoints(), evaluations, keep) if keep else []:
             atomic.discard(self.checkpoint(step))
 

@@ -26,9 +26,9 @@ def shortages_explained(folder: Path, room: int) -> Iterator[None]:
         if not (cause := _failed_write(error)):
             raise
         raise TrainingError(
-            f"Writing to {folder} failed ({one_line(cause):.200}). The run needs about {_size(room)} free, and the "
-            f"disk has {_size(shutil.disk_usage(folder).free)}. The checkpoints there are whole: make room or lift "
-            "the quota, and the same command resumes."
+            f"The disk seems to be full: writing to {folder} failed ({one_line(cause):.200}). The run needs about "
+            f"{_size(room)} free, and there is {_size(shutil.disk_usage(folder).free)}. The checkpoints so far are "
+            "whole. Make room or lift the quota, and the same command resumes."
         ) from error
 
 

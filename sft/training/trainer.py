@@ -88,7 +88,10 @@ class EvaluatingTrainer(WatchedTrainer):
         self._writer.then(self._settle)
 
     def _record(self, evaluation: Evaluation) -> None:
-        """Answers that wait for a score are not given up for an attempt that has none."""
+        if evaluation.status in ("scored", "failed"):
+            # A score function may catch what a signal raises and count a row as wrong. An engine may die of it.
+            self._signals.raise_if_received()
+        # Answers that wait for a score are not given up for an attempt that has none.
         earlier = None if evaluation.status in ("answered", "scored") else self.run.evaluation(evaluation.step)
         if not earlier or earlier.status != "answered":
             self.run.save(evaluation)

@@ -20,12 +20,13 @@ class WatchedTrainer(CheckpointingTrainer):
     control: Any
     _signals: Signals
     _losses: Losses | None = None
+    _sound_at: int | None = None
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         try:
             return super().train(*arguments, **options)
         finally:
-            self._losses = None
+            self._losses = self._sound_at = None
             # Left open, the bar would be drawn again below the message that says why the run stopped.
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
@@ -42,10 +43,13 @@ class WatchedTrainer(CheckpointingTrainer):
             self._diverged(fault)
 
     def _refuse_bad_weights(self) -> None:
+        if self._sound_at == self.state.global_step:
+            return
         self._refuse_bad_losses()
         trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
         if not torch.nn.utils.get_total_norm(trained, torch.inf).isfinite():
             self._diverged(NotFinite(self.state.global_step, "the weights are not finite"))
+        self._sound_at = self.state.global_step
 
     def _diverged(self, fault: NotFinite) -> NoReturn:
         rows = fault.step and rows_of_step(fault.step, self.callback_handler.train_dataloader, self.args, self.origins)
@@ -87,6 +91,5 @@ class WatchedTrainer(CheckpointingTrainer):
             self._signals.raise_if_received()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.state.global_step not in self._saved:
-            self._refuse_bad_weights()
+        self._refuse_bad_weights()
         super()._save_checkpoint(model, trial)

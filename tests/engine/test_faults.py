@@ -1,3 +1,4 @@
+import signal
 import stat
 import subprocess
 import sys
@@ -81,3 +82,10 @@ def test_a_worker_that_left_the_process_group_is_ended_too(tmp_path):
         eventually(lambda: note.exists() and note.read_text())
         private.close()
     assert not is_alive(int(note.read_text()))
+
+
+def test_an_engine_whose_guard_is_stuck_is_ended_all_the_same(mock_vllm, tmp_path, monkeypatch):
+    monkeypatch.setattr("sft.engine.process._SECONDS_TO_END", 0)
+    with running(tmp_path) as engine:
+        engine._server._guard.send_signal(signal.SIGSTOP)
+    eventually(lambda: not mock_vllm.survivors())

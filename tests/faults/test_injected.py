@@ -31,19 +31,11 @@ def train_briskly(run, whole, *acts):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fault", ENGINE_FAULTS)
+@pytest.mark.parametrize("fault", [*ENGINE_FAULTS, "killed_asleep"])
 def test_an_engine_that_fails_once_is_replaced(unbroken, mock_vllm, tmp_path, fault):
     whole, run = unbroken(**SWAP), tmp_path / "run"
-    ending = train_briskly(run, whole, at(6, mock_vllm.inject, fault, 1))
-    assert (ending.status, ending.stderr.count("Trying again")) == (0, 1), ending.stderr
-    runs.assert_same_run(run, whole.run)
-    runs.assert_no_process_left(run, mock_vllm)
-
-
-@pytest.mark.long
-def test_an_engine_that_dies_in_its_sleep_is_replaced(unbroken, mock_vllm, tmp_path):
-    whole, run = unbroken(**SWAP), tmp_path / "run"
-    ending = train_briskly(run, whole, at(4, sabotage.kill_engine, mock_vllm, method=IN_A_STEP))
+    killed = at(4, sabotage.kill_engine, mock_vllm, method=IN_A_STEP)
+    ending = train_briskly(run, whole, at(6, mock_vllm.inject, fault, 1) if fault in ENGINE_FAULTS else killed)
     assert (ending.status, ending.stderr.count("Trying again")) == (0, 1), ending.stderr
     runs.assert_same_run(run, whole.run)
     runs.assert_no_process_left(run, mock_vllm)

@@ -1,12 +1,14 @@
 """SIGTERM and Ctrl-C lose no step."""
 
 import signal
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
 from tests.faults import forked, runs, sabotage
 from tests.faults.sabotage import IN_A_STEP, at
+from tests.support import tiny
 
 TERM, INT = signal.SIGTERM, signal.SIGINT
 SWAP = {"engine": "process", "swap": "park_all"}
@@ -52,13 +54,14 @@ def test_a_later_ctrl_c_gives_up_the_step(unbroken, tmp_path):
     assert (ending.status, runs.checkpoints(run)) == (130, [3])
 
 
-def test_a_script_that_has_no_handler_exits_as_interrupted_too(job, tmp_path):
+def test_a_script_with_no_handler_is_interrupted_too_even_if_its_scorer_catches_everything(job, tmp_path):
     def score(predictions, references):
         if (tmp_path / "run/eval_steps/eval_2.json").exists():
-            sabotage.send(TERM)
+            with suppress(BaseException):
+                sabotage.send(TERM)
         return {"final": 0}
 
     with pytest.raises(SystemExit) as stop:
         job(score)
     assert (stop.value.code, signal.getsignal(TERM)) == (143, signal.SIG_DFL)
-    assert runs.checkpoints(tmp_path / "run") == [2]
+    assert (runs.checkpoints(tmp_path / "run"), tiny.evaluation(tmp_path / "run", 2)["status"]) == ([2], "answered")

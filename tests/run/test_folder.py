@@ -109,3 +109,14 @@ def test_the_training_log_forgets_a_torn_line_and_the_steps_to_be_taken_again(tm
     training_log.rewind(log, 2)
     training_log.append(log, steps[2:])
     assert list(map(json.loads, log.read_text().splitlines())) == steps
+
+
+def test_best_does_not_outlast_a_late_score_that_beats_it(tmp_path):
+    run = RunFolder(tmp_path)
+    for scores, stays in [((0, None, 0.5), True), ((0, 0.4, 0.5), True), ((0, 0.6, 0.5), False)]:
+        for evaluation in history(*scores):
+            run.save(evaluation)
+        run.settle(Selection(), keep=1)
+        if None in scores:
+            run.best.mkdir()
+        assert run.best.exists() == stays
