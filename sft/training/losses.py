@@ -41,7 +41,7 @@ class Losses:
 
     def end_step(self, number: int, gradient_norm: object, learning_rate: float) -> None:
         if self._parts:
-            norm = gradient_norm if isinstance(gradient_norm, torch.Tensor) else None
+            norm = gradient_norm.clone() if isinstance(gradient_norm, torch.Tensor) else None
             self._unread.append(_Step(number, self._parts, norm, learning_rate, time.monotonic() - self._began))
             self._parts = []
 

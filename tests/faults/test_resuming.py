@@ -53,6 +53,7 @@ def test_a_score_whose_weights_are_gone_cannot_be_the_best(job, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("run/set-aside-*/*")) == ["eval_2.json", "eval_4.json"]
 
 
+@pytest.mark.long
 def test_another_memory_plan_takes_the_same_steps(job, monkeypatch):
     settings = RECIPE | {"trainer": {"optim": "sgd"}, "learning_rate": 0.1, "fast_step": False}
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", without_dropout)
@@ -72,6 +73,7 @@ def without_dropout(*arguments, attend=torch.nn.functional.scaled_dot_product_at
     return attend(*arguments, **options | {"dropout_p": 0.0})
 
 
+@pytest.mark.long
 def test_a_step_that_is_scored_in_another_precision_than_it_was_saved_in_can_be_the_best(job, monkeypatch):
     interrupt(job, 0, max_steps=2)
     monkeypatch.setattr(execution, "training_dtype", lambda: torch.bfloat16)
@@ -109,6 +111,7 @@ def test_answers_that_wait_for_a_score_outlive_a_try_that_gets_none(job, tmp_pat
     assert tiny.evaluation(tmp_path / "run", 4) == answered
 
 
+@pytest.mark.long
 def test_a_hub_model_is_resumed_at_the_commit_that_was_recorded(job, model_dir, tmp_path, monkeypatch):
     cached = tmp_path / "hub/models--some--tiny"
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
@@ -128,6 +131,7 @@ def test_a_hub_model_is_resumed_at_the_commit_that_was_recorded(job, model_dir, 
     runs.assert_same_run(resumed["output_dir"], unbroken["output_dir"])
 
 
+@pytest.mark.long
 def test_a_hub_dataset_is_asked_for_at_the_commit_that_was_recorded(job, tmp_path, monkeypatch):
     newest, asked = ["a" * 40, "b" * 40], []
 

@@ -19,7 +19,7 @@ long = partial(pytest.param, marks=pytest.mark.long)
     ("numbers", "method", "step", "saved", "settings"),
     [
         ([TERM, TERM], IN_A_STEP, 3, 4, {}),
-        ([INT], IN_A_STEP, 5, 6, {}),
+        long([INT], IN_A_STEP, 5, 6, {}),
         long([INT, INT], IN_A_STEP, 0, 1, {"lora": 4}),
         long([TERM], IN_A_STEP, 13, 14, {}),
         long([TERM], IN_A_STEP, 6, 7, {"dropout": False}),
@@ -47,6 +47,7 @@ def test_a_signal_saves_and_cleans_up(unbroken, mock_vllm, tmp_path, numbers, me
     runs.assert_same_run(run, whole.run)
 
 
+@pytest.mark.long
 def test_a_later_ctrl_c_gives_up_the_step(unbroken, tmp_path):
     whole, run = unbroken(), tmp_path / "run"
     twice = at(4, sabotage.send, INT, INT, method=IN_A_STEP)
