@@ -8,27 +8,34 @@ import openai
 
 from sft.engine.flags import MODEL_NAME
 from sft.engine.interface import Answer, Questions
-from sft.errors import EngineError, one_line
+from sft.errors import EngineError, InputError, one_line
 
 _PROMPTS_A_REQUEST = 64
 _REQUESTS_AT_ONCE = 64
+_SAMPLED_AT_ONCE = 256
+"""A request has one seed, so each sampled prompt is a request of its own."""
 
-_Event = tuple[int, dict[str, Any]] | Exception | None
-"""A prompt's index with a piece of its answer; a failure; or a thread that has no more to send."""
+_Event = tuple[int, int, dict[str, Any]] | Exception | None
+"""A prompt's index and a sample's, with a piece of that answer; a failure; or a thread that has no more to send."""
 
 
 def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) -> list[Answer]:
     batches: queue.SimpleQueue[tuple[int, list[int]]] = queue.SimpleQueue()
-    for batch in questions.batches(_PROMPTS_A_REQUEST):
+    sampled = questions.decoding.temperature > 0
+    for batch in questions.batches(1 if sampled else _PROMPTS_A_REQUEST):
         batches.put(batch)
     events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-    senders = min(batches.qsize(), _REQUESTS_AT_ONCE)
+    senders = min(batches.qsize(), _SAMPLED_AT_ONCE if sampled else _REQUESTS_AT_ONCE)
     for _ in range(senders):
         # After a failure they end with the engine's connections, and nothing waits for them.
         threading.Thread(target=_send, args=(client, questions, batches, events), daemon=True).start()
 
-    tokens: list[list[int]] = [[] for _ in questions.prompts]
-    reasons: dict[int, str] = {}
+    tokens: dict[tuple[int, int], list[int]] = {
+        (index, sample): []
+        for index in range(len(questions.prompts))
+        for sample in range(questions.decoding_of(index).samples)
+    }
+    endings: dict[tuple[int, int], dict[str, Any]] = {}
     with questions.progress_bar() as progress:
         while senders:
             try:
@@ -37,18 +44,18 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
             except queue.Empty:
                 raise EngineError(f"vLLM produced nothing for {stall_timeout:g} s (--stall_timeout)") from None
             if isinstance(event, Exception):
-                raise EngineError(f"vLLM failed while answering ({one_line(event)})") from event
+                raise _failure(event, questions) from event
             if event is None:
                 senders -= 1
                 continue
-            index, piece = event
-            if index in reasons or piece.get("prompt_token_ids") not in (None, questions.prompts[index]):
+            index, sample, piece = event
+            if (index, sample) in endings or piece.get("prompt_token_ids") not in (None, questions.prompts[index]):
                 raise EngineError(f"vLLM's answer to prompt {index + 1} belongs to another prompt")
-            tokens[index] += piece.get("token_ids") or []
+            tokens[index, sample] += piece.get("token_ids") or []
             if piece.get("finish_reason"):
-                reasons[index] = piece["finish_reason"]
+                endings[index, sample] = piece
                 progress.update()
-    return [_checked(questions, index, answer, reasons.get(index)) for index, answer in enumerate(tokens)]
+    return [_checked(questions, key[0], answer, endings.get(key, {})) for key, answer in tokens.items()]
 
 
 def _send(
@@ -60,31 +67,57 @@ def _send(
     try:
         while True:
             limit, indices = batches.get_nowait()
-            body = {
-                "model": MODEL_NAME,
-                "prompt": [questions.prompts[index] for index in indices],
-                "max_tokens": limit,
-                "temperature": 0,
-                "stop_token_ids": list(questions.stop_ids),
-                "return_token_ids": True,
-                "stream": True,
-            }
+            body = _request(questions, limit, indices)
             # Untyped, because validating every token id would cost more time than generating it.
             chunks: Any = client.post(
                 "/completions", body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
             )
             for chunk in chunks:
                 for choice in chunk["choices"]:
-                    events.put((indices[choice["index"]], choice))
+                    place, sample = divmod(choice["index"], body["n"])
+                    events.put((indices[place], sample, choice))
     except queue.Empty:
         events.put(None)
     except Exception as error:
         events.put(error)
 
 
-def _checked(questions: Questions, index: int, tokens: list[int], reason: str | None) -> Answer:
-    """vLLM ends an aborted answer with status 200, so only a stop token or a full length counts as an end."""
-    stopped = reason == "stop" and bool(tokens) and tokens[-1] in questions.stop_ids
+def _request(questions: Questions, limit: int, indices: list[int]) -> dict[str, Any]:
+    decoding = questions.decoding_of(indices[0])
+    body = {
+        "model": MODEL_NAME,
+        "prompt": [questions.prompts[index] for index in indices],
+        "max_tokens": limit,
+        "n": decoding.samples,
+        "temperature": decoding.temperature,
+        "stop_token_ids": list(questions.stop_ids),
+        "return_token_ids": True,
+        "stream": True,
+    }
+    if decoding.temperature:
+        body |= {"top_p": decoding.top_p, "seed": decoding.seed_for(indices[0])}
+    if decoding.stop:  # vLLM must look for them in the text that we will see.
+        body |= {"stop": list(decoding.stop), "skip_special_tokens": False, "spaces_between_special_tokens": False}
+    if decoding.constraint:
+        body["structured_outputs"] = dict(decoding.constraint)
+    return body
+
+
+def _failure(error: Exception, questions: Questions) -> Exception:
+    """A constraint that vLLM cannot compile is the user's to mend, and no new engine would take it."""
+    refusal = getattr(error, "body", None)
+    if questions.decoding.constraint and isinstance(refusal, dict) and refusal.get("code") == 400:
+        (kind,) = questions.decoding.constraint
+        reason = " ".join(str(refusal.get("message")).split())
+        return InputError(f"vLLM refuses the {kind} constraint on the answers ({reason:.400}). Correct it.")
+    return EngineError(f"vLLM failed while answering ({one_line(error)})")
+
+
+def _checked(questions: Questions, index: int, tokens: list[int], ending: dict[str, Any]) -> Answer:
+    """vLLM ends an aborted answer with status 200, so only a stop that we set or a full length counts as an end."""
+    reason = ending.get("finish_reason")
+    at_a_string = ending.get("stop_reason") in questions.decoding_of(index).stop
+    stopped = reason == "stop" and bool(tokens) and (tokens[-1] in questions.stop_ids or at_a_string)
     if reason is None or not (stopped or (reason == "length" and len(tokens) == questions.limits[index])):
         raise EngineError(
             f"vLLM left the answer to prompt {index + 1} unfinished: {len(tokens)} tokens, finish reason {reason}"

@@ -1,41 +1,55 @@
 """The engine for machines without a GPU: `transformers`, on the trainer's own model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, TopPLogitsWarper
 
 from sft.engine.handover import checksum_of
-from sft.engine.interface import Answer, Bucket, Questions
+from sft.engine.interface import Answer, Bucket, Decoding, Questions
+from sft.errors import InputError
 
 _MOST_ROWS = 64
 _MOST_TOKENS = 32_768
 
 
+def refuse_constraint(decoding: Decoding) -> None:
+    if decoding.constraint:
+        raise InputError(
+            "--json_schema, --regex, --choices and --grammar need vLLM, and here transformers would answer. "
+            "Add --engine process or --engine docker, or remove the flag."
+        )
+
+
 class TransformersEngine:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        """Only stop strings need the `tokenizer`."""
+        self._model, self._tokenizer = model, tokenizer
 
     def load(self, weights: Iterable[Bucket]) -> str:
         return checksum_of(weights)
 
     def generate(self, questions: Questions) -> list[Answer]:
+        refuse_constraint(questions.decoding)
         longest = max(len(p) + limit for p, limit in zip(questions.prompts, questions.limits, strict=True))
-        answers: dict[int, Answer] = {}
+        answers: dict[tuple[int, int], Answer] = {}
         with questions.progress_bar() as progress:
             for limit, indices in questions.batches(max(1, min(_MOST_ROWS, _MOST_TOKENS // longest))):
-                rows = self._continue([questions.prompts[i] for i in indices], limit, list(questions.stop_ids))
-                for index, row in zip(indices, rows, strict=True):
-                    end = next((n for n, token in enumerate(row, 1) if token in questions.stop_ids), None)
-                    answers[index] = Answer(row[:end], "stop" if end else "length")
-                progress.update(len(indices))
-        return [answers[index] for index in range(len(answers))]
+                for sample in range(questions.decoding_of(indices[0]).samples):
+                    batch = self._continue(questions, indices, limit, sample)
+                    answers |= {(index, sample): answer for index, answer in zip(indices, batch, strict=True)}
+                    progress.update(len(indices))
+        return [answers[key] for key in sorted(answers)]
 
-    def _continue(self, prompts: list[list[int]], limit: int, stop_ids: list[int]) -> list[list[int]]:
+    def _continue(self, questions: Questions, indices: list[int], limit: int, sample: int) -> list[Answer]:
+        prompts, stop_ids = [questions.prompts[index] for index in indices], list(questions.stop_ids)
+        decoding = questions.decoding_of(indices[0])
         width, device = max(map(len, prompts)), self._model.device
         tokens = torch.tensor([[stop_ids[0]] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        draws = _Draws(decoding, [decoding.seed_for(index) + sample for index in indices], device)
+        strings = _StopStrings(self._tokenizer, decoding.stop, width)
         greedy = GenerationConfig(
             do_sample=False,
             max_new_tokens=limit,
@@ -46,6 +60,50 @@ class TransformersEngine:
         # Passing a config is not enough: the model's own, such as a repetition penalty, would fill its gaps.
         own, self._model.generation_config = self._model.generation_config, greedy
         try:
-            return self._model.generate(input_ids=tokens, attention_mask=mask)[:, width:].tolist()
+            rows = self._model.generate(
+                input_ids=tokens,
+                attention_mask=mask,
+                logits_processor=LogitsProcessorList([draws] if decoding.temperature else []),
+                stopping_criteria=StoppingCriteriaList([strings] if decoding.stop else []),
+            )[:, width:].tolist()
         finally:
             self._model.generation_config = own
+        answers = []
+        for place, row in enumerate(rows):
+            end = next((n for n, token in enumerate(row, 1) if token in stop_ids or n == strings.ends.get(place)), None)
+            answers.append(Answer(row[:end], "stop" if end else "length"))
+        return answers
+
+
+class _Draws:
+    """Samples each row from a generator of its own, so that an answer does not depend on its batch."""
+
+    def __init__(self, decoding: Decoding, seeds: list[int], device: torch.device) -> None:
+        self._decoding = decoding
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+    def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits / self._decoding.temperature
+        if self._decoding.top_p < 1:
+            logits = TopPLogitsWarper(self._decoding.top_p)(tokens, logits)
+        pairs = zip(logits.softmax(-1), self._generators, strict=True)
+        drawn = torch.stack([torch.multinomial(row, 1, generator=generator) for row, generator in pairs])
+        return torch.full_like(logits, -torch.inf).scatter(1, drawn, 0)
+
+
+class _StopStrings:
+    """Looks only at the answer, as vLLM does. transformers' own also matches what began in the prompt."""
+
+    def __init__(self, tokenizer: Any, stops: Sequence[str], start: int) -> None:
+        self._tokenizer, self._stops, self._start = tokenizer, stops, start
+        self.ends: dict[int, int] = {}
+        """By row, the answer's length when it first held a stop string."""
+
+    def __call__(self, tokens: torch.Tensor, logits: Any, **_: Any) -> torch.Tensor:
+        answers = tokens[:, self._start :]
+        reach = max(len(stop.encode()) for stop in self._stops) + 1  # A token holds at least one byte.
+        for place, tail in enumerate(answers[:, -reach:].tolist()):
+            text = self._tokenizer.decode(tail, clean_up_tokenization_spaces=False)
+            if any(stop in text for stop in self._stops):
+                self.ends.setdefault(place, answers.shape[1])
+        return torch.tensor([place in self.ends for place in range(len(tokens))], device=tokens.device)

@@ -1,42 +1,94 @@
 """What every engine does."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Protocol
 
 import torch
 from tqdm import tqdm
 
+from sft.settings.decoding import DecodingSettings
+
 Bucket = dict[str, torch.Tensor]
 """Some of a model's weights, under their names in a checkpoint."""
+
+PROBE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are chosen. The defaults are greedy."""
+
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+    samples: int = 1
+    stop: Sequence[str] = ()
+    constraint: Mapping[str, Any] | None = None
+    """vLLM's `structured_outputs`."""
+
+    @classmethod
+    def of(cls, settings: DecodingSettings, seed: int) -> "Decoding":
+        return cls(
+            settings.temperature, settings.top_p or 1, seed, settings.samples, settings.stop, settings.constraint
+        )
+
+    def seed_for(self, index: int) -> int:
+        """Under one seed all prompts would draw the same numbers, and their scores would not be independent.
+
+        A prompt's further samples take the numbers after its seed.
+        """
+        return int.from_bytes(hashlib.sha256(f"{self.seed} {index}".encode()).digest()[:7])
+
+    def before_stop(self, text: str) -> str:
+        """A stop string may end inside a token, so it is cut from the text."""
+        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
 
 
 @dataclass(frozen=True)
 class Questions:
-    """Prompts to answer greedily."""
-
     prompts: Sequence[list[int]]
     limits: Sequence[int]
     """The most new tokens for each prompt."""
     stop_ids: Sequence[int]
+    decoding: Decoding = Decoding()
+    probe: int | None = None
+    """The index of a prompt that gets one greedy, free answer, whatever `decoding` says."""
+
+    def with_probe(self) -> "Questions":
+        """These questions, and a last one whose answer the model alone decides, if there is none such."""
+        if not self.decoding.temperature and not self.decoding.constraint:
+            return self
+        prompt, limit = min(zip(self.prompts, self.limits, strict=True), key=lambda pair: len(pair[0]))
+        limits = [*self.limits, min(limit, PROBE_TOKENS)]
+        return replace(self, prompts=[*self.prompts, prompt], limits=limits, probe=len(self.prompts))
+
+    def decoding_of(self, index: int) -> Decoding:
+        return Decoding() if index == self.probe else self.decoding
+
+    def first_answers(self) -> list[int]:
+        """Where each prompt's answers start in the list of all answers, and lastly that list's length."""
+        return list(accumulate((self.decoding_of(index).samples for index in range(len(self.prompts))), initial=0))
 
     def batches(self, size: int) -> Iterator[tuple[int, list[int]]]:
-        """A limit, and the indices of up to `size` prompts that share it and are of similar length."""
-        by_limit: dict[int, list[int]] = {}
+        """A limit, and the indices of up to `size` prompts that share it and their decoding, of similar length."""
+        alike: dict[tuple[int, bool], list[int]] = {}
         for index in sorted(range(len(self.prompts)), key=lambda index: -len(self.prompts[index])):
-            by_limit.setdefault(self.limits[index], []).append(index)
-        for limit, indices in by_limit.items():
+            alike.setdefault((self.limits[index], index == self.probe), []).append(index)
+        for (limit, _), indices in alike.items():
             for start in range(0, len(indices), size):
                 yield limit, indices[start : start + size]
 
     def progress_bar(self) -> "tqdm[None]":
-        return tqdm(total=len(self.prompts), desc="Answering", unit="row", leave=False)
+        return tqdm(total=self.first_answers()[-1], desc="Answering", unit="answer", leave=False)
 
 
 @dataclass(frozen=True)
 class Answer:
     tokens: list[int]
-    """With the stop token, if there was one."""
+    """With the stop token or stop string, if there was one."""
     finish_reason: str
     """`stop` or `length`. An answer that ended in any other way is an `EngineError`."""
 
@@ -46,4 +98,4 @@ class Engine(Protocol):
         """Take these weights, and return their checksum once it is certain that they will answer."""
 
     def generate(self, questions: Questions) -> list[Answer]:
-        """One answer for each prompt, in order."""
+        """The first prompt's samples, then the second's, and so on."""

@@ -1,7 +1,9 @@
 """What every group of settings shares: validation, and messages that name the flag."""
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -15,6 +17,20 @@ def _path_as_text(value: Any) -> Any:
 
 
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+
+
+def text_or_file(value: Any) -> Any:
+    """What looks like a file's name gives the file's text, so that the text is what a run records."""
+    if isinstance(value, Path) or (isinstance(value, str) and _names_a_file(value)):
+        try:
+            return Path(value).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"{value} cannot be read ({getattr(error, 'strerror', error)}). Check the path") from None
+    return value
+
+
+def _names_a_file(text: str) -> bool:
+    return bool(re.fullmatch(r"[^\s{]*[./][\w-]+", text)) or os.path.isfile(text)  # noqa: PTH113
 
 
 class Group(BaseModel):
@@ -49,7 +65,8 @@ def resolve(kind: type[G], given: Mapping[str, Any]) -> G:
             raise InputError(reason) from None
         name = str(fault["loc"][0])
         if fault["type"] == "missing":
-            raise InputError(f"--{name} is required. {kind.model_fields[name].description}") from None
+            described = " ".join(str(kind.model_fields[name].description).split())
+            raise InputError(f"--{name} is required. {described}") from None
         # Our own validators word their whole message, and may hold a secret that must not be echoed.
         shown = "" if fault["type"] == "value_error" else f", not {values[name]!r}"
         raise InputError(f"--{name}{origin(name)}: {reason}{shown}.") from None

@@ -1,18 +1,22 @@
 """What we rely on in vLLM. Every test runs on the mock, and under `make test-gpu` on the real one."""
 
 import os
+import re
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
 
 from sft.data.rendering import Renderer
+from sft.engine.embedded import TransformersEngine
 from sft.engine.handover import by_file, checksum_of
 from sft.engine.inside.checksum import Checksum
-from sft.engine.interface import Questions
-from sft.errors import EngineError
+from sft.engine.interface import Decoding, Questions
+from sft.errors import EngineError, InputError
+from sft.training.spot_check import spot_check
 from sft.training.weights import weight_stream
 from tests.support import tiny
 from tests.support.engines import expected, running
@@ -100,6 +104,65 @@ def test_a_stop_token_ends_the_answer_and_is_returned(engine):
     (free,) = engine.generate(Questions([[5, 6, 7]], [2], STOPS))
     (stopped,) = engine.generate(Questions([[5, 6, 7]], [2], [free.tokens[0]]))
     assert (free.finish_reason, stopped.finish_reason, stopped.tokens) == ("length", "stop", free.tokens[:1])
+
+
+def texts(answers):
+    return [Renderer(tiny.tokenizer()).decode(answer.tokens) for answer in answers]
+
+
+def test_a_seed_repeats_the_samples_and_no_two_prompts_or_samples_share_their_draws(engine):
+    engine.load(weight_stream(model(1)))
+    questions = Questions([[5, 6, 7]] * 3, [6] * 3, STOPS, Decoding(temperature=1.5, seed=1, samples=4))
+    first = engine.generate(questions)
+    assert len({tuple(answer.tokens) for answer in first}) == len(first) == 12
+    assert engine.generate(questions) == first
+    assert engine.generate(replace(questions, decoding=replace(questions.decoding, seed=2))) != first
+
+
+def test_samples_come_back_beside_their_prompt_and_the_probe_last(engine):
+    """A tiny top_p leaves only the greedy token."""
+    engine.load(weight_stream(model(1)))
+    questions = replace(QUESTIONS, decoding=Decoding(temperature=1, top_p=1e-4, samples=2)).with_probe()
+    greedy = expected(model(1), QUESTIONS)
+    assert engine.generate(questions) == [*(answer for answer in greedy for _ in range(2)), greedy[2]]
+
+
+def test_a_stop_string_ends_the_answer_where_transformers_ends_it(engine):
+    engine.load(weight_stream(model(1)))
+    free = Questions([[n] for n in range(5, 25)], [12] * 20, STOPS)
+    stops = sorted({match for text in texts(engine.generate(free)) for match in re.findall("[a-z]{2}", text)})[:3]
+    questions = replace(free, decoding=Decoding(stop=stops))
+    answers = engine.generate(questions)
+    assert answers == TransformersEngine(model(1), tiny.tokenizer()).generate(questions)
+    assert any(answer.finish_reason == "stop" and answer.tokens[-1] not in STOPS for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"choice": ["blue", "green"]}, "blue|green"),
+        ({"regex": "[0-9]{3}-[ab]"}, "[0-9]{3}-[ab]"),
+        ({"grammar": 'root ::= "yes" | "no"'}, "yes|no"),
+        ({"json": {"enum": ["up", 7]}}, '"up"|7'),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_constrained_answers_fit_and_their_probe_passes_the_spot_check(engine, constraint, pattern):
+    engine.load(weight_stream(model(1)))
+    questions = replace(QUESTIONS, limits=[12] * 4, decoding=Decoding(constraint=constraint)).with_probe()
+    *answers, probe = engine.generate(questions)
+    assert all(re.fullmatch(pattern, text) for text in texts(answers)), texts(answers)
+    assert {answer.finish_reason for answer in answers} == {"stop"}
+    spot_check(model(1), questions, [*answers, probe])
+    with pytest.raises(EngineError, match="not one that this step's model would give"):
+        spot_check(model(2), questions, [*answers, probe])
+
+
+def test_a_constraint_that_does_not_compile_is_bad_input_and_the_engine_lives_on(engine):
+    engine.load(weight_stream(model(1)))
+    with pytest.raises(InputError, match="vLLM refuses the regex"):
+        engine.generate(replace(QUESTIONS, decoding=Decoding(constraint={"regex": "(a"})))
+    assert engine.generate(QUESTIONS) == expected(model(1), QUESTIONS)
 
 
 def test_more_prompts_than_one_request_takes_come_back_in_order(engine):

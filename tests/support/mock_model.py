@@ -42,7 +42,7 @@ class FusedLlama(nn.Module):
             loaded.add(f"weights.{fused}")
         return loaded
 
-    def next_token(self, tokens):
+    def next_logits(self, tokens):
         size = self.config["head_dim"]
         speeds = self.config["rope_parameters"]["rope_theta"] ** (-torch.arange(0, size, 2) / size)
         angles = (torch.arange(len(tokens))[:, None] * speeds).repeat(1, 2)
@@ -63,4 +63,4 @@ class FusedLlama(nn.Module):
             gate, up = fused.chunk(2, -1)
             state = state + linear(silu(gate) * up, self.weights[f"{layer}/mlp/down_proj"])
         head = self.weights["model/embed_tokens" if self.config["tie_word_embeddings"] else "lm_head"]
-        return int(linear(norm(state[-1], "model/norm"), head).argmax())
+        return linear(norm(state[-1], "model/norm"), head)

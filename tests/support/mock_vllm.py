@@ -18,6 +18,8 @@ from urllib.parse import parse_qs, urlparse
 
 import torch
 from mock_model import FusedLlama
+from mock_sampling import Sampler, refusal
+from tokenizers import Tokenizer
 
 FOLDER = Path(os.environ["MOCK_FOLDER"])
 BLOCK = 16
@@ -49,6 +51,7 @@ class Engine:
     def __init__(self, flags):
         self.flags = flags
         self.model = FusedLlama(json.loads(Path(flags.model, "config.json").read_text()))
+        self.tokenizer = Tokenizer.from_file(str(Path(flags.model, "tokenizer.json")))
         self.asleep = set()
         self.naps = 0
         self.awake = threading.Event()
@@ -84,19 +87,19 @@ class Engine:
             return {"error": "OutOfMemoryError: CUDA out of memory"}
         return getattr(self, method)(*arguments)
 
-    def answer(self, prompt, limit, stop_ids):
+    def answer(self, prompt, limit, sampler):
         """Yields tokens, then the finish reason. A cached prefix keeps answering from the weights it met."""
         naps, tokens = self.naps, []
         model = self.model
         if len(prompt) > BLOCK:
             model = self.prefix_cache.setdefault(tuple(prompt[:BLOCK]), copy.deepcopy(model))
         while len(tokens) < limit:
-            tokens.append(model.next_token(prompt + tokens))
+            tokens.append(sampler.pick(model.next_logits(prompt + tokens), tokens))
             if self.naps != naps:
                 yield "abort"
                 return
             yield tokens[-1]
-            if tokens[-1] in stop_ids:
+            if sampler.stops(tokens):
                 yield "stop"
                 return
         yield "length"
@@ -139,12 +142,16 @@ class Handler(BaseHTTPRequestHandler):
         prompts, limit = body["prompt"], body.get("max_tokens", 16)
         if len(prompts) > 1024 or max(map(len, prompts)) + limit > engine.flags.max_model_len:
             return self.reply({"error": {"message": "the request is too long"}}, 400)
+        if reason := refusal(body):
+            return self.reply({"error": {"message": reason, "code": 400}}, 400)
         if fault("status_500"):
             return self.reply({"error": {"message": "EngineCore encountered an issue"}}, 500)
         engine.awake.wait()
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
+        samples = body.get("n", 1)
+        prompts = [prompt for prompt in prompts for _ in range(samples)]
         indices = list(range(len(prompts)))
         if fault("reorder"):
             indices.reverse()
@@ -153,7 +160,8 @@ class Handler(BaseHTTPRequestHandler):
         garbage, crashes, hangs, errs, aborts = map(fault, ["garbage", "crash", "hang", "error_event", "abort"])
         for index, prompt in reversed(list(zip(indices, prompts, strict=False))):
             self.send({"choices": [{"index": index, "prompt_token_ids": prompt, "token_ids": []}]})
-            pieces = [3] * limit + ["length"] if garbage else engine.answer(prompt, limit, body["stop_token_ids"])
+            sampler = Sampler(body, index % samples, engine.tokenizer)
+            pieces = [3] * limit + ["length"] if garbage else engine.answer(prompt, limit, sampler)
             for piece in pieces:
                 if crashes:
                     os._exit(1)
@@ -163,7 +171,7 @@ class Handler(BaseHTTPRequestHandler):
                     return self.send({"error": {"message": "Internal server error", "code": 500}})
                 piece = "abort" if isinstance(piece, str) and aborts else piece
                 ending = {"finish_reason": piece} if isinstance(piece, str) else {"token_ids": [piece]}
-                self.send({"choices": [{"index": index, "text": "\u2028", **ending}]})
+                self.send({"choices": [{"index": index, "text": "\u2028", "stop_reason": sampler.matched, **ending}]})
         self.wfile.write(b"data: [DONE]\n\n")
 
     def send(self, chunk):
