@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sft.data.rows import Row
+from sft.errors import InputError
+from sft.run.folder import RunFolder
 from sft.run.selection import Selection
-from sft.scoring.loading import load_score_function
-from sft.scoring.scorer import ScoreFunction, Scorer
+from sft.scoring.builtin.call_forms import calls_in
+from sft.scoring.loading import load_scorer
+from sft.scoring.scorer import Attempt, ScoreFunction, Scorer
 from sft.settings import Settings
 
 if TYPE_CHECKING:
@@ -18,14 +21,33 @@ if TYPE_CHECKING:
 
 def grading(settings: Settings, rows: Sequence[Row], function: ScoreFunction | None = None) -> tuple[Scorer, Selection]:
     """The scorer, already tried on the rows' references, and the rule that picks the best step."""
-    scorer = Scorer(function or load_score_function(settings.score), settings.metric)
-    scorer.rehearse([row.answer for row in rows])
-    return scorer, Selection(settings.metric, settings.lower_is_better)
+    if settings.metric == "loss" and settings.eval_loss and not settings.lower_is_better:
+        raise InputError("--metric loss would pick the step with the highest loss. Add --lower_is_better.")
+    return rehearsed(settings, rows, settings.metric, function), Selection(settings.metric, settings.lower_is_better)
+
+
+def rehearsed(settings: Settings, rows: Sequence[Row], metric: str, function: ScoreFunction | None = None) -> Scorer:
+    scorer = Scorer(function, metric) if function else load_scorer(settings, metric)
+    return scorer.rehearse([], attempts=[Attempt.perfect(row, settings.samples, settings.eval_loss) for row in rows])
 
 
 def examiner_for(
     settings: Settings, exam: "Exam", renderer: "Renderer", scorer: Scorer, selection: Selection, place: "Place | None"
 ) -> "Examiner":
+    from sft.engine.interface import Decoding
     from sft.training.evaluator import Examiner
 
-    return Examiner(exam, renderer, scorer, selection, place, settings)
+    if "tool_call" in settings.scorers:
+        _refuse_unreadable_calls(exam, renderer)
+    decoding, run = Decoding.of(settings, settings.seed), RunFolder(settings.run_path)
+    return Examiner(exam, renderer, scorer, selection, place, settings, decoding, settings.eval_loss, run)
+
+
+def _refuse_unreadable_calls(exam: "Exam", renderer: "Renderer") -> None:
+    """In a form that the scorer does not know, every call would count as wrong."""
+    row = next((row for row in exam.rows if "tool_calls" in row.turns[-1]), None)
+    if row and not calls_in(written := renderer.decode(renderer.render([row])[0].answer)):
+        raise InputError(
+            f"--score tool_call cannot read calls as this model's template writes them: {written!r:.200}. "
+            "Give a score function of your own."
+        )

@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+from sft.run.comparison import Standing, selection_rule, verdicts
 from sft.run.folder import RunFolder
+from sft.run.report.page import REPORT
 from sft.run.selection import Selection
+
+_MANY_CUT_OFF = 0.1
 
 
 class Outcome:
@@ -26,19 +30,38 @@ class Outcome:
             )
         elif self.best_step is not None and 0 in merits and merits[self.best_step] <= merits[0]:
             found.append(f"No step beat step 0 on {metric}: best/ is no better than the model you started with.")
+        best = next((e for e in self._evaluations if e.step == self.best_step), None)
+        if best and best.cut_off_share > _MANY_CUT_OFF:
+            found.append(
+                f"{best.cut_off_share:.0%} of step {best.step}'s answers were cut off, and scored as they stood. "
+                "If they were on their way to an end, raise --max_new_tokens."
+            )
         return found
 
     def summary(self) -> str:
-        others = [key for metrics in self.metrics.values() for key in metrics]
-        keys = list(dict.fromkeys([self._selection.metric, *others]))
-        table = [["step", *keys, "cut off", ""]]
-        for e in self._evaluations:
-            scores = [f"{e.metrics[key]:.4f}" if key in e.metrics else "-" for key in keys]
-            note = {0: "baseline", self.best_step: "best"}.get(e.step, "")
-            cut_off = f"{e.cut_off_share:.0%}" if e.rows else "-"
-            table.append([str(e.step), *scores, cut_off, "no score" if e.step in self.unscored else note])
-        widths = [max(len(row[column]) for row in table) for column in range(len(keys) + 2)]
-        lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in table]
-        lines += [f"Warning: {warning}" for warning in self.warnings()]
+        scored = [e for e in self._evaluations if e.status == "scored"]
+        standings = {e.step: Standing.of(e, self._selection.metric) for e in scored}
+        lines = [*self._table(), *(f"Warning: {warning}" for warning in self.warnings())]
+        lines += [f"{verdict.claim} {verdict.evidence}" for verdict in verdicts(standings, self._selection)]
+        if scored and len(scored[0].sets) > 1:
+            lines.append(selection_rule(scored[0], self._selection))
+        if (self.folder / REPORT).exists():
+            lines.append(f"Report: {self.folder / REPORT}")
         lines.append(f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored.")
         return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        metric = self._selection.metric
+        others = list(dict.fromkeys(key for metrics in self.metrics.values() for key in metrics if key != metric))
+        table = [["step", metric, "95% interval", *others, "cut off", "tokens", ""]]
+        for e in self._evaluations:
+            first, *rest = [f"{e.metrics[key]:.4f}" if key in e.metrics else "-" for key in [metric, *others]]
+            bounds = "{:.3f} to {:.3f}".format(*e.intervals[metric]) if metric in e.intervals else "-"
+            answers = [
+                f"{e.cut_off_share:.0%}" if e.rows else "-",
+                f"{e.answer_tokens:.0f}" if e.answer_tokens else "-",
+            ]
+            note = "no score" if e.step in self.unscored else {0: "baseline", self.best_step: "best"}.get(e.step, "")
+            table.append([str(e.step), first, bounds, *rest, *answers, note])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)][:-1]
+        return ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in table]

@@ -8,7 +8,18 @@ from types import ModuleType
 
 from sft.errors import InputError, one_line, suggestion
 from sft.scoring.builtin import BUILT_IN
-from sft.scoring.scorer import ScoreFunction
+from sft.scoring.scorer import ScoreFunction, Scorer
+from sft.settings.scoring import ScoringSettings
+
+
+def load_scorer(settings: ScoringSettings, metric: str) -> Scorer:
+    functions: dict[str, ScoreFunction] = {}
+    for spec in settings.scorers:
+        name = spec.rpartition(":")[2]
+        if name in functions:
+            raise InputError(f"--score names two functions called {name!r}. Remove or rename one.")
+        functions[name] = _judge(settings) if spec == "judge" else load_score_function(spec)
+    return Scorer(next(iter(functions.values())), metric, functions if len(functions) > 1 else {})
 
 
 def load_score_function(spec: str) -> ScoreFunction:
@@ -16,7 +27,10 @@ def load_score_function(spec: str) -> ScoreFunction:
         return BUILT_IN[spec]
     source, _, name = spec.rpartition(":")
     if not source or not name:
-        raise InputError(f"--score {spec}: give {', '.join(BUILT_IN)}, file.py:function or module:function.")
+        known = [*BUILT_IN, "judge"]
+        raise InputError(
+            f"--score {spec}: give {', '.join(known)}, file.py:function or module:function.{suggestion(spec, known)}"
+        )
     path = Path(source).expanduser()
     if path.suffix == ".py" and not path.is_file():
         raise InputError(f"--score {spec}: there is no file {path.absolute()}. Check the path.")
@@ -30,6 +44,12 @@ def load_score_function(spec: str) -> ScoreFunction:
         remedy = suggestion(name, defined) or f" It has: {', '.join(defined) or 'no function'}."
         raise InputError(f"--score {spec}: {source} has no function {name!r}.{remedy}")
     return function
+
+
+def _judge(settings: ScoringSettings) -> ScoreFunction:
+    from sft.scoring.judge import Judge
+
+    return Judge(str(settings.judge_url), str(settings.judge_model), settings.rubric)
 
 
 def _import_module(name: str) -> ModuleType:

@@ -1,14 +1,23 @@
-"""Calling a score function, and accepting only real scores from it."""
+"""Calling score functions on answers: set by set, and without their reasoning."""
 
-import math
+import copy
+import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from sft.errors import InputError, ScorerError, one_line
+from sft.scoring.grades import Grades, add_named, by_row, combined, held_out_loss
+from sft.scoring.meanings import key_among_several
+from sft.scoring.reasoning import without_reasoning
+from sft.scoring.results import BadReference, Measure, measures_in
 
-ScoreFunction = Callable[[list[str], list[str]], Mapping[str, Any]]
+if TYPE_CHECKING:
+    from sft.data.rows import Row
+
+ScoreFunction = Callable[..., Mapping[str, Any]]
+"""Takes predictions and references, and `rows` or `prompts` if it has parameters of those names."""
 
 
 def name_of(function: ScoreFunction) -> str:
@@ -17,52 +26,117 @@ def name_of(function: ScoreFunction) -> str:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """One row with its answers."""
+
+    samples: Sequence[str]
+    reference: str
+    where: str
+    set: str = "eval"
+    prompt: str = ""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    loss: tuple[float, int] | None = None
+
+    @classmethod
+    def perfect(cls, row: "Row", samples: int = 1, loss: bool = False) -> "Attempt":
+        prompt = as_text(row.prompt)
+        return cls(
+            [row.answer] * samples, row.answer, row.where, row.set, prompt, row.columns, (0, 1) if loss else None
+        )
+
+
+def as_text(turns: Sequence[Mapping[str, Any]]) -> str:
+    """A prompt for a reader or a judge."""
+
+    def content(turn: Mapping[str, Any]) -> str:
+        parts = turn.get("content") or str(turn.get("tool_calls", ""))
+        return parts if isinstance(parts, str) else "".join(p.get("text", f"[{p.get('type')}]") for p in parts)
+
+    return "\n\n".join(content(turn) if len(turns) == 1 else f"{turn['role']}: {content(turn)}" for turn in turns)
+
+
+@dataclass(frozen=True)
 class Scorer:
     function: ScoreFunction
     metric: str
+    """The key that must be in every result. Empty where nothing is selected."""
+    several: Mapping[str, ScoreFunction] = field(default_factory=dict)
+    """Where more than one function scores: all of them by name, `function` first."""
 
     def score(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-        return self._selectable(self._call(predictions, references))
+        return self.grade(_bare(predictions, references)).metrics
 
-    def rehearse(self, references: Sequence[str], otherwise: str | None = None) -> "Scorer":
-        """Score the references against themselves, to find a broken function before any training.
+    def grade(self, attempts: Sequence[Attempt]) -> Grades:
+        return self._selectable(self._grade(attempts, trial=False))
+
+    def rehearse(
+        self, references: Sequence[str], otherwise: str | None = None, attempts: Sequence[Attempt] = ()
+    ) -> "Scorer":
+        """Score the references against themselves, or else `attempts`, to find a fault before any training.
 
         Returns this scorer, or one for the metric `otherwise` if that is given and ours is not in the result.
         """
         try:
-            result = self._call(references, references)
-            scorer = Scorer(self.function, otherwise) if otherwise and self.metric not in result else self
-            scorer._selectable(result)
+            grades = self._grade(attempts or _bare(references, references), trial=True)
+            scorer = replace(self, metric=otherwise) if otherwise and self.metric not in grades.metrics else self
+            scorer._selectable(grades)
         except ScorerError as error:
             raise InputError(f"The score function failed a trial on the references: {error}.") from error
         return scorer
 
-    def _call(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-        try:
-            # Copies, so that a function which sorts or pops its arguments cannot change what is saved.
-            result = self.function(list(predictions), list(references))
-        except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise ScorerError(f"it raised {one_line(error)} ({frame.filename}:{frame.lineno})") from error
-        if not isinstance(result, Mapping):
-            raise ScorerError(f"it returned a {type(result).__name__}, not a dict like {{'final': 0.8}}")
-        return {str(key): _number(key, value) for key, value in result.items()}
+    def _grade(self, attempts: Sequence[Attempt], trial: bool) -> Grades:
+        places: dict[str, list[int]] = {}
+        for place, attempt in enumerate(attempts):
+            places.setdefault(attempt.set, []).append(place)
+        return combined(
+            {name: self._one_set([attempts[p] for p in own], trial) for name, own in places.items()}, places
+        )
 
-    def _selectable(self, result: dict[str, float]) -> dict[str, float]:
-        if self.metric not in result:
-            keys = ", ".join(map(repr, result)) or "none"
+    def _one_set(self, attempts: Sequence[Attempt], trial: bool) -> dict[str, Measure]:
+        measures = {} if self.several else _call(self.function, attempts, trial)
+        for name, function in self.several.items():
+            own = _call(function, attempts, trial)
+            if not measures and "final" in own:
+                measures["final"] = own["final"]
+            add_named(measures, {key_among_several(name, key): value for key, value in own.items()})
+        if losses := [attempt.loss for attempt in attempts if attempt.loss]:
+            add_named(measures, {"loss": held_out_loss(losses)})
+        return measures
+
+    def _selectable(self, grades: Grades) -> Grades:
+        if self.metric and self.metric not in grades.metrics:
+            keys = ", ".join(map(repr, grades.metrics)) or "none"
             raise ScorerError(
                 f"its result has no {self.metric!r}, which picks the best checkpoint. Its keys are: {keys}. "
                 "Return that key, or select another with --metric"
             )
-        return result
+        return grades
 
 
-def _number(key: object, value: Any) -> float:
+def _bare(predictions: Sequence[str], references: Sequence[str]) -> list[Attempt]:
+    pairs = enumerate(zip(predictions, references, strict=True), 1)
+    return [Attempt([prediction], reference, f"row {number}") for number, (prediction, reference) in pairs]
+
+
+def _call(function: ScoreFunction, attempts: Sequence[Attempt], trial: bool) -> dict[str, Measure]:
+    """Every argument is a copy, so that a function which sorts or pops one cannot change what is saved."""
+    if trial:  # One that pays for each answer offers a cheaper way to be tried.
+        function = getattr(function, "sft_trial", function)
+    owners = [attempt for attempt in attempts for _ in attempt.samples]
+    predictions = [without_reasoning(sample) for attempt in attempts for sample in attempt.samples]
+    extras: dict[str, Callable[[Attempt], Any]] = {
+        "rows": lambda attempt: copy.deepcopy(attempt.columns),
+        "prompts": lambda attempt: attempt.prompt,
+    }
     try:
-        number = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise ScorerError(f"its {key!r} is {value!r:.60}, not a finite number")
-    return number
+        wanted = list(inspect.signature(function).parameters)[2:]
+        asked = {name: list(map(extra, owners)) for name, extra in extras.items() if name in wanted}
+        result = function(predictions, [without_reasoning(owner.reference) for owner in owners], **asked)
+    except BadReference as error:
+        raise ScorerError(f"{owners[error.index].where}: {error}. Correct the row, or change --score") from None
+    except ScorerError:
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise ScorerError(f"it raised {one_line(error)} ({frame.filename}:{frame.lineno})") from error
+    return by_row(measures_in(result, len(owners)), len(attempts[0].samples))

@@ -4,17 +4,27 @@ import numpy as np
 import pytest
 
 from sft.errors import InputError, ScorerError
-from sft.scoring.loading import load_score_function
-from sft.scoring.scorer import Scorer
+from sft.scoring.loading import load_score_function, load_scorer
+from sft.scoring.scorer import Attempt, Scorer
+from sft.settings.scoring import ScoringSettings
 
 
-def test_exact_ignores_only_the_white_space_around_an_answer():
-    assert load_score_function("exact")([" a\n", "A", "a b", "1.0"], ["a", "a", "a  b", "1"]) == {"final": 0.25}
+def attempts(*rows, **fields):
+    return [Attempt(samples, reference, f"line {n}", **fields) for n, (samples, reference) in enumerate(rows, 1)]
 
 
-def test_the_example_scorer_compares_last_numbers():
-    score = load_score_function(f"{Path(__file__).parents[2]}/examples/last_number.py:score")
-    assert score(["3 then 1,200.", "none"], ["#### 1200", "#### 4"]) == {"final": 0.5, "has_a_number": 0.5}
+def scorer(score, metric="final"):
+    return load_scorer(ScoringSettings(score=score), metric)
+
+
+def test_the_example_scorer_scores_rows_and_reads_their_columns():
+    example = scorer(f"{Path(__file__).parents[2]}/examples/by_intent.py:score")
+    rows = [
+        Attempt(['{"a": 1}'], '{"a": 1}', "", columns={"res": "Play"}),
+        Attempt(["{"], '{"a": 1}', "", columns={"res": "Play"}),
+        Attempt(['{"a":2}'], '{"a": 2}', "", columns={"res": "Rate"}),
+    ]
+    assert example.grade(rows).metrics == {"final": pytest.approx(2 / 3), "Play": 0.5, "Rate": 1}
 
 
 def test_a_scorer_imports_its_neighbours_and_may_share_a_librarys_name(tmp_path):
@@ -30,6 +40,7 @@ def test_a_scorer_imports_its_neighbours_and_may_share_a_librarys_name(tmp_path)
         ("s.py:scor", "Did you mean score"),
         ("s.py", "file.py:function"),
         ("bad.py:f", "nowhere"),
+        ("rogue", "Did you mean rouge"),
     ],
 )
 def test_a_missing_scorer_is_named(tmp_path, monkeypatch, spec, message):
@@ -40,7 +51,20 @@ def test_a_missing_scorer_is_named(tmp_path, monkeypatch, spec, message):
         load_score_function(spec)
 
 
-@pytest.mark.parametrize("result", [0.5, None, {"final": float("nan")}, {"final": "1"}, {"final": 1, "x": None}])
+@pytest.mark.parametrize(
+    "result",
+    [
+        0.5,
+        None,
+        {"final": float("nan")},
+        {"final": "1"},
+        {"final": 1, "x": None},
+        {"final": [1, 1]},
+        {"final": ["1"]},
+        {"final": [None]},
+        {"final": [float("inf")]},
+    ],
+)
 def test_only_finite_numbers_are_scores(result):
     with pytest.raises(ScorerError):
         Scorer(lambda predictions, references: result, "final").score(["a"], ["a"])
@@ -50,3 +74,64 @@ def test_numpy_numbers_are_scores_and_arguments_are_copies():
     predictions = ["a"]
     assert Scorer(lambda p, r: {"final": np.float32(len(p.pop()))}, "final").score(predictions, ["a"]) == {"final": 1}
     assert predictions == ["a"]
+
+
+def test_only_scores_by_row_get_an_interval_and_none_is_not_a_zero():
+    result = {"final": np.array([True, False, True]), "some": [1, None, None], "whole": 0.5}
+    grades = Scorer(lambda p, r: result, "final").grade(attempts(*[(["a"], "a")] * 3))
+    assert grades.metrics == {"final": pytest.approx(2 / 3), "some": 1, "whole": 0.5}
+    assert list(grades.intervals) == ["final", "some"]
+
+
+def test_a_scorer_gets_copies_of_the_rows_and_the_prompts_if_it_asks():
+    def score(predictions, references, *, rows, prompts):
+        return {"final": [row["tags"].pop() + len(prompt) for row, prompt in zip(rows, prompts, strict=True)]}
+
+    given = attempts((["a", "b"], "a"), columns={"tags": [5]}, prompt="hi")
+    assert Scorer(score, "final").grade(given).metrics == {"final": 7}
+    assert given[0].columns == {"tags": [5]}
+
+
+@pytest.mark.parametrize(
+    ("answer", "scored"),
+    [
+        ("<think>\nSay 4.\n</think>\n\n5", "5"),
+        ("<think>It is 4", ""),
+        ("[THINK]4[/THINK]5", "5"),
+        ("<|channel|>analysis<|message|>4<|end|><|start|>assistant<|channel|>final<|message|>5", "5"),
+        ("The tag is <think>.", "The tag is <think>."),
+    ],
+)
+def test_reasoning_is_not_scored(answer, scored):
+    assert Scorer(lambda p, r: {"final": p == [scored]}, "final").score([answer], ["4"]) == {"final": 1}
+
+
+def test_several_scorers_go_by_their_names_and_the_first_is_final():
+    metrics = scorer("json, exact").score(['{"a": 1, "b": 2}'], ['{"a": 1}'])
+    assert metrics == {"final": 0.5, "json": 0.5, "json_valid": 1, "json_exact": 0, "exact": 0}
+    with pytest.raises(InputError, match="two functions called 'f1'"):
+        scorer("f1,f1")
+
+
+def test_each_set_is_scored_alone_and_a_bare_key_is_over_all_rows():
+    rows = attempts((["a"], "a"), set="easy") + attempts((["a"], "a"), (["x"], "a"), (["x"], "a"), set="hard")
+    assert scorer("exact").grade(rows).metrics == pytest.approx({"final": 0.5, "easy_final": 1, "hard_final": 1 / 3})
+    assert Scorer(lambda p, r: {"final": len(p)}, "final").grade(rows).metrics["final"] == (1 * 1 + 3 * 3) / 4
+
+
+def test_samples_give_a_mean_and_pass_at_k_and_count_as_one_row():
+    grades = scorer("exact").grade(attempts((list("abbbbb"), "a"), (list("bbbbbb"), "a")))
+    assert grades.metrics == pytest.approx({"final": 1 / 12, "pass@1": 1 / 12, "pass@5": 5 / 12, "pass@6": 1 / 2})
+    twelve_rows = scorer("exact").grade(attempts((["a"], "a"), *[(["b"], "a")] * 11))
+    assert grades.intervals["final"][1] > 1.5 * twelve_rows.intervals["final"][1]
+
+
+def test_the_held_out_loss_is_a_mean_over_tokens():
+    rows = [Attempt(["a"], "a", "", loss=loss) for loss in [(8.0, 2), (2.0, 8)]]
+    assert scorer("exact").grade(rows).metrics == {"final": 1, "loss": 1}
+
+
+@pytest.mark.parametrize("name", ["number", "json"])
+def test_a_reference_that_cannot_be_scored_is_named_in_the_trial(name):
+    with pytest.raises(InputError, match=r"line 2: its reference .* Correct the row"):
+        scorer(name).rehearse([], attempts=attempts((["1", "1"], "1"), (["one", "one"], "one")))

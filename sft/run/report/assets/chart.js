@@ -1,0 +1,90 @@
+// Round numbers that span low to high in about `wanted` steps.
+function ticks(low, high, wanted, smallest = 0) {
+  if (high - low <= 1e-9 * Math.abs(high)) [low, high] = low ? [low - Math.abs(low) / 10, high + Math.abs(low) / 10] : [0, 1];
+  const rough = (high - low) / wanted;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = Math.max(smallest, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
+  const first = Math.floor(low / gap + 1e-9);
+  return Array.from({ length: Math.ceil(high / gap - 1e-9) - first + 1 }, (_, n) => (first + n) * gap);
+}
+
+// Drawn anew at each width, so that its text keeps one size.
+function responsive(title, height, draw) {
+  const frame = html("div", { class: "chart", style: `height: ${height}px` });
+  new ResizeObserver(([{ contentRect: { width } }]) => {
+    show(frame, svg("svg", { width, height, role: "img", "aria-label": title }, draw(width)));
+  }).observe(frame);
+  return frame;
+}
+
+// Each series is {run, points: [{step, value, interval}]}.
+function lineChart(title, series, { height = 130, dots = true, marksBest = false, format = brief } = {}) {
+  const points = series.flatMap((line) => line.points);
+  if (!points.length) return html("p", { class: "empty" }, "Nothing yet.");
+  const values = points.flatMap((point) => [point.value, ...(point.interval ?? [])]);
+  const levels = ticks(Math.min(...values), Math.max(...values), height > 200 ? 5 : 3);
+  const last = Math.max(1, ...points.map((point) => point.step));
+  const [left, top, bottom] = [14 + 7 * Math.max(...levels.map((level) => format(level).length)), marksBest ? 22 : 8, height - 22];
+
+  return responsive(title, height, (width) => {
+    const x = (step) => left + ((width - left - 16) * step) / last;
+    const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
+    const path = (pairs) => pairs.map(([step, value]) => `${x(step)},${y(value)}`).join(" ");
+
+    function dot(run, { step, value, interval }) {
+      const isBest = marksBest && step === run.best;
+      const range = interval ? ` (95% interval ${figure(interval[0])} to ${figure(interval[1])})` : "";
+      return [
+        isBest && svg("circle", { class: "halo", cx: x(step), cy: y(value), r: 10 }),
+        svg("circle", { class: "dot", cx: x(step), cy: y(value), r: marksBest ? 4.5 : 3.5 },
+          svg("title", {}, `${run.name}, step ${step}: ${figure(value)}${range}`)),
+        isBest && !several &&
+          svg("text", { class: "best", x: x(step) + 8, y: y(value) - 16, "text-anchor": "end" }, `best ${figure(value)}`),
+      ];
+    }
+
+    function line({ run, points }) {
+      const known = points.filter((point) => point.interval);
+      const edge = (side) => known.map((point) => [point.step, point.interval[side]]);
+      return svg("g", { style: `color: ${colour(run)}` },
+        svg("polygon", { class: "band", points: path([...edge(0), ...edge(1).reverse()]) }),
+        svg("polyline", { class: dots ? "line" : "line thin", points: path(points.map((p) => [p.step, p.value])) }),
+        (dots || points.length === 1) && points.map((point) => dot(run, point)));
+    }
+
+    return [
+      levels.map((level) => [
+        svg("line", { class: "grid", x1: left, x2: width, y1: y(level), y2: y(level) }),
+        svg("text", { x: left - 10, y: y(level) + 4, "text-anchor": "end" }, format(level)),
+      ]),
+      ticks(0, last, Math.max(2, width / 90), 1).filter((step) => step <= last)
+        .map((step) => svg("text", { x: x(step), y: height - 3, "text-anchor": "middle" }, count(step))),
+      series.map(line),
+    ];
+  });
+}
+
+// Each bar is {label, up, down, choose}.
+function gainsChart(title, bars, height) {
+  const [ups, downs] = ["up", "down"].map((side) => Math.max(1, ...bars.map((bar) => bar[side])));
+  const unit = (height - 58) / (ups + downs);
+  const axis = 16 + ups * unit;
+  return responsive(title, height, (width) => {
+    const room = width / bars.length;
+    const wide = Math.min(34, 0.6 * room);
+    return [
+      svg("line", { class: "grid", x1: 0, x2: width, y1: axis, y2: axis }),
+      bars.map(({ label, up, down, choose }, n) => {
+        const x = (n + 0.5) * room;
+        const text = (y, content, kind) => room > 26 && svg("text", { class: kind, x, y, "text-anchor": "middle" }, content);
+        return svg("g", { class: "bar", onclick: choose },
+          svg("title", {}, `Step ${label}: ${count(up)} better, ${count(down)} worse`),
+          svg("rect", { class: "target", x: n * room, width: room, height, rx: 6 }),
+          svg("rect", { class: "up", x: x - wide / 2, y: axis - up * unit, width: wide, height: up * unit, rx: 2 }),
+          svg("rect", { class: "down", x: x - wide / 2, y: axis + 1, width: wide, height: down * unit, rx: 2 }),
+          text(axis - up * unit - 4, count(up), "up"), text(axis + down * unit + 14, count(down), "down"),
+          text(height - 3, label));
+      }),
+    ];
+  });
+}

@@ -1,0 +1,52 @@
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const several = data.runs.length > 1;
+
+// Children that are strings become text nodes. Nothing in this page is ever parsed as markup.
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (value != null) node.setAttribute(name, value);
+  }
+  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  return node;
+}
+
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const show = (node, ...children) => {
+  node.replaceChildren();
+  fill(node, {}, children);
+};
+
+const card = (title, note, ...children) =>
+  html("section", { class: "card" }, html("h3", {}, title), note && html("p", { class: "note" }, note), children);
+
+const colour = (run) => `var(--run-${data.runs.indexOf(run) % 6})`;
+const swatch = (background) => html("i", { class: "swatch", style: `background: ${background}` });
+const count = (n) => n.toLocaleString("en");
+const percent = (share) => (share == null ? "–" : share > 0 && share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
+const brief = (value) => String(Number(value.toPrecision(3)));
+
+function figure(value) {
+  if (value == null) return "–";
+  return value && Math.abs(value) < 0.001 ? value.toExponential(1) : value.toFixed(Math.abs(value) < 100 ? 3 : 1);
+}
+
+function duration(seconds) {
+  if (seconds < 90) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  return seconds < 5400 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+const scored = (run) => run.sheets.filter((sheet) => sheet.status === "scored");
+const metricOf = (sheet, key) => (Object.hasOwn(sheet.metrics, key) ? sheet.metrics[key] : null);
+const intervalOf = (sheet, key) => (Object.hasOwn(sheet.intervals, key) ? sheet.intervals[key] : null);
+
+for (const run of data.runs) {
+  for (const sheet of run.sheets) {
+    sheet.run = run;
+    sheet.label = several ? `${run.name}, step ${sheet.step}` : `Step ${sheet.step}`;
+  }
+}

@@ -1,0 +1,1 @@
+show(document.querySelector("main"), heading(), findings(), charts(), time(), rows(), appendix());

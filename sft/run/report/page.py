@@ -1,0 +1,51 @@
+"""Putting the page together. The data goes in as JSON, and the scripts only ever show it as text."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from sft.run import atomic
+from sft.run.comparison import Verdict, compare
+from sft.run.report.account import Account
+from sft.run.report.sheet import Rows, script_safe
+
+REPORT = "report.html"
+_SCRIPTS = ["elements.js", "chart.js", "overview.js", "changes.js", "rows.js", "main.js"]
+
+
+def write_page(path: Path, accounts: Sequence[Account], rows: Rows) -> None:
+    for account in accounts:
+        account.update()
+    runs = ",".join(account.encoded() for account in accounts)
+    across = script_safe([asdict(verdict) for verdict in _across(accounts)])
+    script = "\n".join(map(_asset, _SCRIPTS))
+    page = Template(_asset("page.html")).substitute(
+        data=f'{{"runs":[{runs}],"verdicts":{across},{rows.encoded()}}}',
+        style=_asset("style.css"),
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    with atomic.staged(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _across(accounts: Sequence[Account]) -> list[Verdict]:
+    """Each run's best step against the first run's."""
+    first, *others = accounts
+    baseline = first.best() if others else None
+    found = []
+    for other in others:
+        if other.scoring != first.scoring:
+            claim = f"{other.name} cannot be tested against {first.name}."
+            found.append(Verdict("unknown", claim, "They differ in --score, --metric or the judge."))
+        elif baseline and (best := other.best()):
+            found.append(compare(best, baseline, first.selection, max(first.tries, other.tries)))
+    return found
+
+
+def _asset(name: str) -> str:
+    return (resources.files("sft.run.report") / "assets" / name).read_text(encoding="utf-8")

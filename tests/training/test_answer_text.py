@@ -1,0 +1,37 @@
+"""From an answer's tokens to its score, under the chat templates that TRL ships."""
+
+import re
+
+import pytest
+
+from sft.data.rendering import Renderer
+from sft.data.rows import Forms, Row
+from sft.data.values import calls_as_text
+from sft.engine.interface import Decoding
+from sft.scoring.builtin import BUILT_IN
+from sft.scoring.scorer import Scorer
+from sft.training.evaluator import text_of
+from tests.data.test_templates import CASES, CONVERSATIONS, TOOLS, tokenizer_for
+
+# One template of each family: its revisions end answers and write calls alike.
+FAMILIES = {path.stem for path, _ in CASES if not re.search(r"training|_v\d|_\d{4}$", path.stem)}
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [case for case in CASES if case[0].stem in FAMILIES],
+    ids=lambda value: getattr(value, "stem", value),
+)
+def test_the_trained_tokens_get_full_marks_and_unfinished_reasoning_gets_none(path, kind):
+    tools = TOOLS if "tools" in kind else None
+    renderer = Renderer(tokenizer_for(path), forms=Forms("reasoning" in kind, bool(tools)))
+    for *prompt, reply in CONVERSATIONS[kind]:
+        reference = reply["content"] or calls_as_text(reply["tool_calls"])
+        (tokens,) = renderer.render([Row("1", "row 1", prompt, reference, reply=reply, tools=tools)])
+        scorer = Scorer(BUILT_IN["exact" if reply["content"] else "tool_call"], "final")
+        text = text_of(tokens.answer, tokens.prompt, renderer, Decoding())
+        assert scorer.score([text], [reference])["final"] == 1, text
+        if thought := reply.get("reasoning_content"):
+            end = next(n for n in range(len(tokens.answer)) if thought in renderer.text_of(tokens.answer[:n]))
+            text = text_of(tokens.answer[:end], tokens.prompt, renderer, Decoding())
+            assert Scorer(BUILT_IN["contains"], "final").score([text], [thought]) == {"final": 0}, text
