@@ -1,14 +1,15 @@
 """The command line: arguments in, one command run, an exit status out."""
 
+import inspect
 import re
 import signal
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import fire
 
@@ -17,7 +18,10 @@ from sft.settings import Settings, resolve
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name
 from sft.settings.doctor import DoctorSettings
+from sft.settings.eval import EvalSettings
 from sft.settings.inspect import InspectSettings
+from sft.settings.report import ReportSettings
+from sft.settings.score import ScoreSettings
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,23 @@ class Command:
 
     summary: str
     settings: type[Group]
+    operand: str | None = None
+    """The setting that is given without a flag."""
+    takes_several: bool = False
+
+    def usage(self) -> str:
+        if not self.operand:
+            return ""
+        word = f"{self.operand.removesuffix('s').upper()}{'...' * self.takes_several}"
+        return word if self.settings.model_fields[self.operand].is_required() else f"[{word}]"
 
 
 COMMANDS = {
     "train": Command("Fine-tune, score as it goes, keep the best. Run it again to resume.", Settings),
     "inspect": Command("Show what train would do with these flags, without loading weights.", InspectSettings),
+    "eval": Command("Score a model, adapter or checkpoint, or fill in a run's missing scores.", EvalSettings, "run"),
+    "score": Command("Score saved answers again, with no model.", ScoreSettings, "file"),
+    "report": Command("Write a run's report, or compare several runs in one.", ReportSettings, "runs", True),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora", "qlora"}
@@ -48,8 +64,7 @@ def run(arguments: Sequence[str]) -> int:
         if not arguments or {"-h", "--help"} & set(flags):
             print(_help(name))
             return 0
-        kind = COMMANDS[name].settings
-        settings = resolve(kind, _parse(flags, kind))
+        settings = resolve(COMMANDS[name].settings, _given(name, flags))
         return int(import_module(f"sft.commands.{name}").run(settings))
     except (InputError, EngineError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -72,24 +87,43 @@ def _split_command(arguments: Sequence[str]) -> tuple[str, Sequence[str]]:
     return arguments[0], arguments[1:]
 
 
-def _parse(words: Sequence[str], kind: type[Group]) -> dict[str, str]:
+def _given(name: str, words: Sequence[str]) -> dict[str, Any]:
+    command = COMMANDS[name]
+    pairs, operands = _paired(words, command.settings)
+    if surplus := operands[len(operands) if command.takes_several else int(bool(command.operand)) :]:
+        raise InputError(f"Unexpected {surplus[0]!r}. Flags start with --, and a value with spaces needs quotes.")
+    given: dict[str, Any] = _parse(pairs)
+    if command.operand:
+        if command.operand in given or (not operands and command.settings.model_fields[command.operand].is_required()):
+            raise InputError(f"Use it as: sft {name} {command.usage()} --flag VALUE ...")
+        if operands:
+            given[command.operand] = operands if command.takes_several else operands[0]
+    return given
+
+
+def _parse(pairs: list[str]) -> dict[str, str]:
     # Fire would run a command before it noticed an unknown flag, and would read `007` or `a,b` as Python.
     # So it only collects the flags, as text.
     @fire.decorators.SetParseFn(str)  # type: ignore[untyped-decorator]
     def collect(**flags: str) -> dict[str, str]:
         return flags
 
-    return fire.Fire(collect, command=_paired(words, kind), serialize=lambda flags: None)
+    return fire.Fire(collect, command=pairs, serialize=lambda flags: None)
 
 
-def _paired(words: Sequence[str], kind: type[Group]) -> list[str]:
-    """Each flag as `--name=value`. Fire takes a forgotten value for True and a leading dash for a flag."""
+def _paired(words: Sequence[str], kind: type[Group]) -> tuple[list[str], list[str]]:
+    """Each flag as `--name=value`, and the other words.
+
+    Fire takes a forgotten value for True and a leading dash for a flag.
+    """
+    operands = []
     values: dict[str, str] = {}
     rest = list(words)
     while rest:
         word = rest.pop(0)
         if not _FLAG.match(word):
-            raise InputError(f"Unexpected {word!r}. Flags start with --, and a value with spaces needs quotes.")
+            operands.append(word)
+            continue
         typed, equals, value = word.partition("=")
         name = flag_name(typed)
         field = kind.model_fields.get(name)
@@ -103,25 +137,35 @@ def _paired(words: Sequence[str], kind: type[Group]) -> list[str]:
             values[name] = "true"
         else:
             raise InputError(f"--{name} needs a value.")
-    return [f"--{name}={value}" for name, value in values.items()]
+    return [f"--{name}={value}" for name, value in values.items()], operands
 
 
 def _help(name: str) -> str:
     lines = ["Usage: sft [COMMAND] --flag VALUE ...", "", "Commands (train is the default)"]
-    lines += [_entry(known, command.summary) for known, command in COMMANDS.items()]
+    lines += [_entry(f"{known} {command.usage()}", command.summary) for known, command in COMMANDS.items()]
     kind = COMMANDS[name].settings
-    for group in [base for base in kind.__mro__ if Group in base.__bases__ and issubclass(base, Group)]:
-        lines += ["", str(group.__doc__)]
-        for flag in group.model_fields:
+    for heading, flags in _sections(kind):
+        lines += ["", heading]
+        for flag in flags:
             field = kind.model_fields[flag]
             text = " ".join(str(field.description).split())
             if field.is_required():
                 text += " Required."
             elif field.default_factory is None and field.default:
                 text += f" Default: {field.default}."
-            lines.append(_entry(f"--{flag}", text))
+            lines.append(_entry(COMMANDS[name].usage() if flag == COMMANDS[name].operand else f"--{flag}", text))
     lines += ["", "Other", _entry("--config", "A YAML, JSON or TOML file of these flags. Typed flags win.")]
     return "\n".join(lines)
+
+
+def _sections(kind: type[Group]) -> Iterator[tuple[str, list[str]]]:
+    """Each class that names `Group` as a base is a heading, over the flags that it is the first to declare."""
+    listed: set[str] = set()
+    for group in kind.__mro__:
+        if Group in group.__bases__:
+            flags = [flag for flag in inspect.get_annotations(group) if flag not in listed]
+            listed.update(flags)
+            yield str(group.__doc__), flags
 
 
 def _entry(term: str, text: str) -> str:

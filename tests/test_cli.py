@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,26 @@ def test_help_lists_every_flag_without_importing_torch():
     assert all(f"--{name} " in done.stdout for name in [*Settings.model_fields, "config"])
     assert all(field.description for field in Settings.model_fields.values())
     assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["eval", "score", "report"])
+def test_each_commands_help_lists_each_of_its_flags_once(name, capsys):
+    assert cli.run([name, "--help"]) == 0
+    listed = re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
+    command = cli.COMMANDS[name]
+    assert sorted([*listed, command.operand]) == sorted([*command.settings.model_fields, "config"])
+
+
+def test_scoring_and_reporting_import_no_torch():
+    code = "import sys, sft.commands.score, sft.commands.report, sft.scoring.judge; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_lists_and_files_in_decoding_flags(parsed, tmp_path):
+    assert (parsed("--stop", "a,b").stop, parsed("--stop", '["\\n", "Q:"]').stop) == (("a,b",), ("\n", "Q:"))
+    assert parsed("--choices", "yes, no").constraint == {"choice": ("yes", "no")}
+    (tmp_path / "schema.json").write_text('{"type": "object"}')
+    assert parsed("--json_schema", str(tmp_path / "schema.json")).constraint == {"json": {"type": "object"}}
 
 
 @pytest.mark.parametrize("text", ["1", "007", "a,b", "a#b", "True", "[x]", "- be brief", "-", "--", "a=b", "'q'"])
@@ -69,6 +90,26 @@ def test_switches_ranks_and_pass_through_flags(parsed):
         ([*BASE, "--vllm", "--hf-token=SECRET"], "HF_TOKEN"),
         ([*BASE, "--vllm", "--port 8000"], "private socket"),
         ([*BASE, "--config", "absent.yaml"], "absent.yaml"),
+        ([*BASE, "--samples", "4"], "Add --temperature"),
+        ([*BASE, "--regex", "a", "--choices", "a,b"], "Keep one"),
+        ([*BASE, "--choices", "a,,b"], "is empty"),
+        ([*BASE, "--stop", '["a'], "JSON list"),
+        ([*BASE, "--json_schema", "absent.json"], "absent.json cannot be read"),
+        ([*BASE, "--json_schema", "{type"], "neither a file nor JSON"),
+        ([*BASE, "--json_schema", '{"type": "strng"}'], "at $.type"),
+        ([*BASE, "--score", "judge"], "needs --judge_url"),
+        ([*BASE, "--rubric", "Be kind."], "Add judge to --score"),
+        ([*BASE, "--judge_url", "http://me:SECRET@localhost/v1"], "JUDGE_API_KEY"),
+        ([*BASE, "--judge_url", "http://localhost/v1?key=SECRET"], "JUDGE_API_KEY"),
+        (["eval"], "sft eval RUN"),
+        (["eval", "--model", "m"], "--dataset is required"),
+        (["eval", *BASE, "--output", "."], "not a file"),
+        (["eval", "."], "not a run of sft"),
+        (["score"], "sft score FILE"),
+        (["score", "a.json", "b.json"], "Unexpected 'b.json'"),
+        (["score", "a.json"], "Cannot read"),
+        (["report"], "sft report RUN..."),
+        (["report", "nowhere"], "not a run of sft"),
         (BASE, "There is no file"),
     ],
 )

@@ -1,0 +1,97 @@
+"""`sft eval`."""
+
+import logging
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from sft.commands.filling import fill_in
+from sft.commands.grading import rehearsed
+from sft.commands.inheritance import inherited, run_at
+from sft.commands.results import UNSCORED, announce, writable
+from sft.data.splits import load_rows, load_scored_rows
+from sft.errors import InputError
+from sft.run import atomic
+from sft.run.evaluation import Evaluation
+from sft.run.folder import RunFolder
+from sft.run.log import progress_on_stderr
+from sft.settings import ModelSettings, Settings, resolve
+from sft.settings.eval import EvalSettings
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = ("dataset", "eval_dataset")
+
+
+def run(settings: EvalSettings) -> int:
+    typed = settings.model_dump(mode="json", exclude_unset=True, exclude={"run", "output"})
+    if settings.run and not settings.model:
+        if settings.output:
+            raise InputError("A run's evaluations are filled in where they are. Remove --output, or add --model.")
+        outcome = fill_in(run_at(settings.run), typed)
+        print(outcome.summary())
+        return UNSCORED if outcome.unscored else 0
+    if not settings.model:
+        raise InputError("Name a --model to score, or a run to fill in: sft eval RUN.")
+    with progress_on_stderr():
+        evaluation = _evaluate(settings, typed, writable(settings.output) if settings.output else None)
+    return announce(evaluation)
+
+
+def _evaluate(given: EvalSettings, typed: dict[str, Any], output: Path | None) -> Evaluation:
+    home = RunFolder(Path(given.model).resolve().parent)
+    has_a_home = Path(given.model).is_dir() and "model" in home.record().get("settings", {})
+    lender = run_at(given.run) if given.run else home if has_a_home else None
+    flags, has_own_rows = _flags(lender, typed, named=bool(given.run), is_its_model=has_a_home)
+    settings = resolve(Settings, flags)
+    splits = load_scored_rows(settings) if has_own_rows else load_rows(settings)
+    scorer = rehearsed(settings, splits.evaluation, metric="")
+
+    from sft.commands.sitting import Sitting
+    from sft.engine.docker.ownership import handed_back
+
+    def save(evaluation: Evaluation) -> None:
+        if output:
+            with handed_back(output):
+                atomic.write_json(output, evaluation.model_dump())
+
+    steps = home.checkpoints() if has_a_home else []
+    step = next((step for step in steps if home.checkpoint(step) == Path(given.model).resolve()), 0)
+    if step and (home.checkpoint(step) / "adapter_config.json").exists():
+        sitting = Sitting.as_trained(settings, splits, scorer, home)
+        sitting.load(home.checkpoint(step))
+    else:
+        sitting = Sitting.of(settings, splits, scorer)
+    # The working folder is one that a sibling container can see. The engine's log stays there after a failure.
+    scratch = RunFolder(Path(f".sft-eval-{secrets.token_hex(4)}"))
+    with handed_back(scratch.path), sitting.evaluator(scratch) as evaluator:
+        evaluation = evaluator.evaluate(step, None, save)
+    if evaluation.status != "failed":
+        shutil.rmtree(scratch.path, ignore_errors=True)
+    return evaluation
+
+
+def _flags(
+    run: RunFolder | None, typed: dict[str, Any], named: bool, is_its_model: bool
+) -> tuple[dict[str, Any], bool]:
+    """The flags of `train` that would evaluate in this way, and whether the rows are other than the run's."""
+    flags, recorded = (inherited(run, typed, named), run.record().get("settings", {})) if run else (typed, {})
+    has_own_rows = not run or any(
+        name in typed and not _same_source(typed[name], recorded.get(name)) for name in _SOURCES
+    )
+    dropped = {*_SOURCES, "test_dataset", "eval_rows"} if has_own_rows else set()
+    dropped |= set() if is_its_model else set(ModelSettings.model_fields)
+    flags = {name: value for name, value in flags.items() if name in typed or name not in dropped}
+    if has_own_rows:
+        if not (source := flags.get("eval_dataset") or flags.get("dataset")):
+            raise InputError("--dataset is required. It holds the rows to answer.")
+        flags |= {"dataset": flags.get("dataset", "unused"), "eval_dataset": source}
+    if run:
+        logger.info("Flags that are not given are those of the run in %s.", run.path)
+    return {name: value for name, value in flags.items() if name in Settings.model_fields}, has_own_rows
+
+
+def _same_source(first: Any, second: Any) -> bool:
+    are_paths = isinstance(first, str) and isinstance(second, str)
+    return Path(first).resolve() == Path(second).resolve() if are_paths else first == second

@@ -1,0 +1,90 @@
+"""Giving a run the scores that it still lacks."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sft.commands.grading import rehearsed
+from sft.commands.inheritance import inherited, selection_of
+from sft.data.splits import load_rows
+from sft.errors import InputError
+from sft.run import atomic
+from sft.run.evaluation import Evaluation
+from sft.run.folder import RunFolder
+from sft.run.log import logged_to, progress_on_stderr
+from sft.run.outcome import Outcome
+from sft.run.report.live import LiveReport
+from sft.run.rewinding import steps_owed
+from sft.scoring.loading import load_scorer
+from sft.settings import EngineSettings, Settings, resolve
+
+logger = logging.getLogger(__name__)
+
+_MAY_CHANGE = {"dataset", "eval_dataset", "test_dataset", "judge_url", *EngineSettings.model_fields}
+
+
+def fill_in(run: RunFolder, typed: dict[str, Any]) -> Outcome:
+    """Saved answers are scored as they are. Only a step that has none needs the model."""
+    from sft.engine.docker.ownership import handed_back
+
+    settings, selection = _settings(run, typed), selection_of(run)
+
+    def save(evaluation: Evaluation) -> None:
+        others = [other for other in run.evaluations() if other.step != evaluation.step]
+        # In this order, a crash leaves no best/ rather than a wrong one.
+        if run.best.exists() and selection.best_step([*others, evaluation]) != selection.best_step(others):
+            atomic.discard(run.best)
+        run.save(evaluation)
+        run.settle(selection, None)
+
+    with progress_on_stderr(), handed_back(run.path), run.claimed(), logged_to(run.logs / "train.log"):
+        owed = [evaluation for step in steps_owed(run) if (evaluation := run.evaluation(step))]
+        if not owed:
+            logger.info("No step whose weights are still there lacks a score.")
+        if answered := [evaluation for evaluation in owed if evaluation.status == "answered"]:
+            scorer = load_scorer(settings, settings.metric)
+            for evaluation in answered:
+                save(evaluation.graded_by(scorer))
+        steps = [e.step for e in owed if e.status != "answered"]
+        if steps or _lacks_best(run):
+            _with_the_model(run, settings, steps, save)
+        run.settle(selection, settings.keep_checkpoints)
+        LiveReport(run, selection).refresh()
+    return Outcome(run, selection)
+
+
+def _settings(run: RunFolder, typed: dict[str, Any]) -> Settings:
+    recorded = run.record().get("settings", {})
+    if "model" not in recorded:
+        raise InputError(f"{run.path} was trained by a script of your own. Score its checkpoints with --model.")
+    if changed := [name for name, value in typed.items() if name not in _MAY_CHANGE and value != recorded.get(name)]:
+        raise InputError(
+            f"A run's scores must all be alike, and this one has --{changed[0]} {recorded.get(changed[0])!r}. "
+            "Remove the flag, or add --model to score a checkpoint apart from the run."
+        )
+    return resolve(Settings, inherited(run, typed, named=True))
+
+
+def _lacks_best(run: RunFolder) -> bool:
+    record = run.record()
+    return record["status"] == "finished" and record["best_step"] is not None and not run.best.exists()
+
+
+def _with_the_model(run: RunFolder, settings: Settings, steps: list[int], save: Callable[[Evaluation], None]) -> None:
+    splits = load_rows(settings)
+    if splits.fingerprint != run.record()["revisions"]["data"]:
+        raise InputError(f"The rows have changed since {run.path} was trained. Name the same ones with --dataset.")
+    scorer = rehearsed(settings, splits.evaluation, settings.metric)
+
+    from sft.commands.sitting import Sitting
+    from sft.training.best import write_best
+
+    sitting = Sitting.as_trained(settings, splits, scorer, run)
+    if steps:
+        with sitting.evaluator(run) as evaluator:
+            for step in steps:  # In rising order: step 0 has no checkpoint to come back to.
+                if step:
+                    sitting.load(run.checkpoint(step))
+                evaluator.evaluate(step, None, save)
+    if _lacks_best(run):
+        write_best(sitting.model, sitting.examiner.renderer, run, selection_of(run), inherited=run.checkpoints())

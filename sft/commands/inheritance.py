@@ -1,0 +1,35 @@
+"""A run's recorded flags, as the defaults of a later command."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sft.errors import InputError
+from sft.run.folder import RunFolder
+from sft.run.selection import Selection
+from sft.scoring.builtin import BUILT_IN
+from sft.settings import EngineSettings
+from sft.settings.scoring import ScoringSettings
+
+
+def run_at(path: str) -> RunFolder:
+    run = RunFolder(Path(path))
+    if not run.record():
+        raise InputError(f"{path} is not a run of sft: it has no run.json of ours. Name a run's folder.")
+    return run
+
+
+def selection_of(run: RunFolder) -> Selection:
+    recorded = run.record().get("settings", {})
+    return Selection(recorded.get("metric", "final"), recorded.get("lower_is_better", False))
+
+
+def inherited(run: RunFolder, typed: Mapping[str, Any], named: bool) -> dict[str, Any]:
+    """`typed` over the run's flags. A run that the user has not `named` is not trusted to run code or get a key."""
+    recorded = dict(run.record().get("settings", {}))
+    unwanted = set() if named else {"trust_remote_code", *EngineSettings.model_fields}
+    if "score" in typed:
+        unwanted |= set(ScoringSettings.model_fields) if "judge" not in typed["score"] else set()
+    elif not named and any(spec.strip() not in BUILT_IN for spec in recorded.get("score", "exact").split(",")):
+        raise InputError(f"{run.path} was scored by {recorded['score']}. Give that as --score, or another scorer.")
+    return {name: value for name, value in recorded.items() if name not in unwanted} | dict(typed)

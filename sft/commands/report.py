@@ -1,0 +1,19 @@
+"""`sft report`."""
+
+from sft.commands.inheritance import run_at, selection_of
+from sft.commands.results import writable
+from sft.run.report.account import Account
+from sft.run.report.page import REPORT, write_page
+from sft.run.report.sheet import Rows
+from sft.settings.report import ReportSettings
+
+
+def run(settings: ReportSettings) -> int:
+    runs, rows = [run_at(path) for path in settings.runs], Rows()
+    names = [run.path.resolve().name for run in runs]
+    if len(set(names)) < len(names):
+        names = list(settings.runs)
+    path = writable(settings.output or (runs[0].path / REPORT if len(runs) == 1 else "comparison.html"))
+    write_page(path, [Account(run, selection_of(run), rows, name) for run, name in zip(runs, names, strict=True)], rows)
+    print(path)
+    return 0

@@ -1,0 +1,109 @@
+"""The report in a real browser."""
+
+import pytest
+
+from sft import cli
+from sft.run.evaluation import Evaluation
+from sft.run.folder import RunFolder
+from tests.support.runs import run_with
+
+pytestmark = pytest.mark.browser
+
+REFERENCES = ["the red fox", "the blue jay", "one green frog", "a grey cat"]
+ANSWERS = {
+    0: ["the red dog", "the blue jay", "hm", "hm"],
+    5: ["the red fox", "the blue jay", "hm", "a grey cat"],
+    9: ["<think>Foxes.</think>the red fox", "the blue hen", "one green...", "hm"],
+}
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens the report of some runs. The page must end with no error, having asked for nothing but itself."""
+    page, faults, path = browser.new_page(), [], tmp_path / "page.html"
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+
+    def open_report(*runs):
+        assert cli.run(["report", *(str(run.path) for run in runs), "--output", str(path)]) == 0
+        page.goto(path.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert not faults
+
+
+def chips(page):
+    return page.locator(".chips button").all_inner_texts()
+
+
+def references(page):
+    return page.locator(".reference").all_text_contents()
+
+
+def test_a_reader_finds_what_was_fixed_and_broken_between_any_two_steps(opened, tmp_path):
+    page = opened(run_with(tmp_path / "run", REFERENCES, ANSWERS, score="f1"))
+    assert page.locator("text.best").text_content() == "best 0.750"
+    assert chips(page) == ["All 4", "Fixed 2", "Broken 0", "Still wrong 1", "Changed 2", "Cut off 0"]
+    page.get_by_label("To", exact=True).select_option("Step 9")
+    for name, expected in [("Fixed", 0), ("Broken", 1), ("Better", 2), ("Cut off", 2)]:
+        page.get_by_role("button", name=name).click()
+        assert references(page) == [REFERENCES[expected]]
+    page.locator(".bar").last.click()
+    page.get_by_role("button", name="Broken").click()
+    assert references(page) == ["the blue jay", "a grey cat"]
+    assert page.locator("mark.down").all_inner_texts() == ["hen"]
+    page.get_by_label("Search").fill("HEN")
+    assert references(page) == ["the blue jay"]
+    page.get_by_text("At every step").click()
+    page.wait_for_selector(".history pre")
+    assert page.locator(".history pre").all_inner_texts() == ["the blue jay", "the blue jay", "the blue hen"]
+
+
+def test_reasoning_is_shown_apart_from_the_answer(opened, tmp_path):
+    page = opened(run_with(tmp_path / "run", REFERENCES, {9: ANSWERS[9]}))
+    assert page.locator("article .answer").first.locator("pre").all_text_contents() == [
+        "<think>Foxes.</think>",
+        "the red fox",
+    ]
+
+
+def test_where_lower_is_better_a_fall_is_a_gain(opened, tmp_path):
+    page = opened(run_with(tmp_path / "run", ["a"], {0: ["a"], 1: ["b"]}, lower_is_better=True))
+    assert "Better 1" in chips(page)
+
+
+def test_markup_in_any_text_stays_text(opened, tmp_path):
+    text = "</script><!--<script>document.title = 'ran'</script><img src=x>&amp; $data \u2028"
+    run = run_with(tmp_path / "<img src=y>", [text], {0: ["<b>"], 1: [text]}, system=text, model=text)
+    run.save(Evaluation(step=2, status="failed", error=text))
+    run.save(Evaluation(step=3, status="scored", metrics={"final": 0, text: 1, "constructor": 1}))
+    page = opened(run)
+    assert references(page) == [text]
+    assert page.locator("article .answer pre").all_text_contents() == ["<b>", text]
+    assert (page.locator("img").count(), page.title()) == (0, "<img src=y> · sft report")
+
+
+def test_two_runs_meet_at_their_best_steps(opened, tmp_path):
+    first = run_with(tmp_path / "slow", REFERENCES, {0: ANSWERS[0], 9: ANSWERS[9]}, learning_rate=1e-5)
+    page = opened(first, run_with(tmp_path / "fast", REFERENCES, ANSWERS, learning_rate=1e-4))
+    assert page.locator(".row.head div").all_inner_texts()[1:] == ["slow, step 9", "fast, step 5"]
+    assert "Fixed 2" in chips(page)
+    assert page.locator("details[open] tbody td").all_inner_texts() == ["--learning_rate", "0.00001", "0.0001"]
+
+
+def test_a_run_with_no_evaluation_yet_has_a_page(opened, tmp_path):
+    run = RunFolder(tmp_path / "new")
+    run.update()
+    assert opened(run).get_by_text("Nothing yet.").count() == 4
+
+
+def test_the_page_holds_only_one_screenful_of_rows_and_fits_a_phone(opened, tmp_path):
+    wanted = [f"{n:0200}" for n in range(500)]
+    page = opened(run_with(tmp_path / "run", wanted, {0: wanted[::-1], 1: wanted}))
+    page.get_by_role("button", name="Next").click()
+    assert references(page) == wanted[20:40]
+    page.set_viewport_size({"width": 380, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 380")

@@ -1,0 +1,76 @@
+import pytest
+
+from sft import cli
+from sft.errors import InputError, ScorerError
+from sft.scoring.judge import RETRIES
+from sft.scoring.loading import load_scorer
+from sft.settings.scoring import ScoringSettings
+from tests.support import tiny
+from tests.support.mock_judge import fair, judging
+
+KEY = "sk-SECRET"
+ANSWERS = [str(n) for n in range(40)]
+
+
+@pytest.fixture
+def judge(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)
+    with judging() as server:
+        flags = {"score": "judge", "judge_url": server.url, "judge_model": "wise"}
+        server.scorer = lambda **more: load_scorer(ScoringSettings(**flags | more), "final")
+        yield server
+
+
+def test_an_answer_is_judged_once_for_each_rubric(judge, tmp_path):
+    for _ in range(2):
+        assert judge.scorer().score(["a", "b", "b"], ["a"] * 3) == {"final": pytest.approx(1.4 / 3), "judged": 1}
+    assert len(judge.requests) == 2
+    (tmp_path / "rubric.txt").write_text("Be {polite}.")
+    judge.scorer(rubric=str(tmp_path / "rubric.txt")).score(["a"], ["a"])
+    assert "Be {polite}." in judge.requests[2]["body"]["messages"][0]["content"]
+
+
+@pytest.mark.parametrize("stumble", [429, 500, 400, "Fine.", "Score: 11", "It says Score: 10, and is wrong."])
+def test_a_stumble_is_tried_again(judge, stumble):
+    judge.verdict = lambda case, body: stumble if len(judge.requests) == 1 else "**Score:** 7/10"
+    assert judge.scorer().score(["a"], ["a"])["final"] == 0.7
+
+
+def test_a_failed_judgement_is_no_zero_and_is_not_remembered(judge):
+    judge.verdict = lambda case, body: 503 if case["answer"] == "7" else fair(case, body)
+    assert judge.scorer().score(ANSWERS, ANSWERS) == {"final": 1, "judged": 39 / 40}
+    assert len(judge.requests) == 40 + RETRIES
+    judge.verdict = fair
+    assert judge.scorer().score(ANSWERS, ANSWERS) == {"final": 1, "judged": 1}
+    assert len(judge.requests) == 41 + RETRIES
+
+
+def test_many_failed_judgements_leave_no_score(judge):
+    judge.verdict = lambda case, body: "Hm." if int(case["answer"]) < 3 else fair(case, body)
+    with pytest.raises(ScorerError, match="over 5% of the judgements failed"):
+        judge.scorer().score(ANSWERS, ANSWERS)
+
+
+def test_the_trial_costs_one_judgement_and_finds_a_wrong_key(judge, monkeypatch):
+    judge.scorer().rehearse(ANSWERS)
+    assert [request["key"] for request in judge.requests] == [f"Bearer {KEY}"]
+    monkeypatch.delenv("JUDGE_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    judge.verdict = lambda case, body: 401
+    with pytest.raises(InputError, match=r"status 401\. Check JUDGE_API_KEY"):
+        judge.scorer().rehearse(ANSWERS)
+    assert KEY not in judge.requests[-1]["key"]
+
+
+def test_a_run_outlives_its_judge_keeps_its_key_secret_and_is_scored_later(judge, job, capsys):
+    judge.verdict = lambda case, body: fair(case, body) if len(judge.requests) == 1 else 401
+    result = job("judge", judge_url=judge.url, judge_model="wise")
+    folder = result["output_dir"]
+    assert (result["unscored"], judge.requests[0]["prompt"]) == ([0, 2, 4], "7 colour of sky")
+    assert KEY not in "".join(capsys.readouterr())
+    assert not [path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    judge.verdict = fair
+    assert cli.run(["eval", str(folder)]) == 0
+    assert tiny.evaluation(folder, 0)["metrics"] == {"final": pytest.approx(0.2), "judged": 1}
+    assert (folder / "best/config.json").exists()
