@@ -104,6 +104,7 @@ def test_switches_ranks_and_pass_through_flags(parsed):
         (["eval"], "sft eval RUN"),
         (["eval", "--model", "m"], "--dataset is required"),
         (["eval", *BASE, "--output", "."], "not a file"),
+        (["eval", *BASE, "--test_dataset", "t.json"], "as --dataset"),
         (["eval", "."], "not a run of sft"),
         (["score"], "sft score FILE"),
         (["score", "a.json", "b.json"], "Unexpected 'b.json'"),

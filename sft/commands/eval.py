@@ -34,6 +34,8 @@ def run(settings: EvalSettings) -> int:
         return UNSCORED if outcome.unscored else 0
     if not settings.model:
         raise InputError("Name a --model to score, or a run to fill in: sft eval RUN.")
+    if settings.test_dataset:
+        raise InputError("--test_dataset is scored at the end of training. Give those rows as --dataset.")
     with progress_on_stderr():
         evaluation = _evaluate(settings, typed, writable(settings.output) if settings.output else None)
     return announce(evaluation)
