@@ -6,8 +6,9 @@ import logging
 import os
 import re
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import Counter
 from contextlib import closing
+from multiprocessing.pool import ThreadPool
 
 import openai
 from huggingface_hub import cached_assets_path
@@ -47,14 +48,13 @@ class Judge:
 
     def __call__(self, predictions: list[str], references: list[str], prompts: list[str]) -> dict[str, Scores]:
         cases = [_case(*texts) for texts in zip(prompts, references, predictions, strict=True)]
-        with closing(sqlite3.connect(cached_assets_path("sft") / "judgements.db", isolation_level=None)) as cache:
-            cache.execute("PRAGMA synchronous = OFF")
-            cache.execute("CREATE TABLE IF NOT EXISTS judgements (key TEXT PRIMARY KEY, score REAL)")
+        with closing(_open_cache()) as cache:
             scores = self._judge_all(cases, cache)
         return {"final": [scores.get(case) for case in cases], "judged": [case in scores for case in cases]}
 
     def sft_trial(self, predictions: list[str], references: list[str], prompts: list[str]) -> dict[str, Scores]:
         """One real judgement, past the cache, shows that the endpoint, the key and the model work."""
+        _open_cache().close()
         score = self._judge(_case(prompts[0], references[0], predictions[0]))
         return {"final": [score] * len(predictions), "judged": [True] * len(predictions)}
 
@@ -62,22 +62,26 @@ class Judge:
         keys = {case: self._key(case) for case in cases}
         find = "SELECT score FROM judgements WHERE key = ?"
         scores = {case: hit[0] for case, key in keys.items() if (hit := cache.execute(find, [key]).fetchone())}
-        failed, pool = 0, ThreadPoolExecutor(_AT_ONCE)
-        try:
-            jobs = {pool.submit(self._judge, case): case for case in keys if case not in scores}
-            for job in tqdm(as_completed(jobs), "Judging", len(jobs), unit="answer", leave=False):
-                case = jobs[job]
-                try:
-                    scores[case] = job.result()
-                    cache.execute("INSERT OR REPLACE INTO judgements VALUES (?, ?)", [keys[case], scores[case]])
-                except ScorerError as error:
-                    failed += cases.count(case)
-                    if failed > MOST_FAILED * len(cases):
-                        raise ScorerError(f"over {MOST_FAILED:.0%} of the judgements failed: {error}") from None
-                    logger.warning("An answer has no score and is left out of the mean: %s.", error)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        failed, copies, waiting = 0, Counter(cases), [case for case in keys if case not in scores]
+        # Unlike an executor's, these threads are not waited for when the run is interrupted.
+        with ThreadPool(_AT_ONCE) as pool:
+            results = pool.imap_unordered(self._try, waiting)
+            for case, result in tqdm(results, "Judging", len(waiting), unit="answer", leave=False):
+                if isinstance(result, float):
+                    scores[case] = result
+                    cache.execute("INSERT OR REPLACE INTO judgements VALUES (?, ?)", [keys[case], result])
+                    continue
+                failed += copies[case]
+                if failed > MOST_FAILED * len(cases):
+                    raise ScorerError(f"over {MOST_FAILED:.0%} of the judgements failed: {result}")
+                logger.warning("An answer has no score and is left out of the mean: %s.", result)
         return scores
+
+    def _try(self, case: str) -> tuple[str, float | ScorerError]:
+        try:
+            return case, self._judge(case)
+        except ScorerError as error:
+            return case, error
 
     def _key(self, case: str) -> str:
         return hashlib.sha256(json.dumps([self._url, self._model, self._instructions, case]).encode()).hexdigest()
@@ -102,6 +106,16 @@ class Judge:
                     if verdict := _VERDICT.search(text[-200:]):
                         return float(verdict[1]) / 10
         raise ScorerError("the judge did not end with 'Score: N' in three tries. Try another --judge_model")
+
+
+def _open_cache() -> sqlite3.Connection:
+    try:
+        cache = sqlite3.connect(cached_assets_path("sft") / "judgements.db", isolation_level=None)
+        cache.execute("PRAGMA synchronous = OFF")
+        cache.execute("CREATE TABLE IF NOT EXISTS judgements (key TEXT PRIMARY KEY, score REAL)")
+    except (OSError, sqlite3.Error) as error:
+        raise ScorerError(f"the judge's cache cannot be opened ({error}). Set HF_ASSETS_CACHE to a folder") from None
+    return cache
 
 
 def _case(prompt: str, reference: str, answer: str) -> str:

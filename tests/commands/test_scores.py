@@ -187,3 +187,9 @@ def test_calls_in_a_form_that_the_scorer_cannot_read_are_refused(sft, model_dir,
     flags = ["--dataset", "d.jsonl", "--score", "tool_call", "--max_new_tokens", 1]
     assert "cannot read calls" in sft("eval", "--model", model, *flags, status=2)
     assert json.loads(sft("eval", "--model", model_dir, *flags)) == {"final": 0, "name": 0}
+
+
+def test_odd_values_in_other_columns_do_not_stop_the_answers_being_saved(sft, model_dir):
+    Path("d.jsonl").write_text('{"prompt": "sky", "res": "blue", "a": NaN, "c": 1e999, "d": %s}' % ("9" * 30))
+    sft("eval", "--model", model_dir, "--dataset", "d.jsonl", "--max_new_tokens", 1, "--output", "saved.json")
+    assert Evaluation.model_validate_json(Path("saved.json").read_bytes()).rows[0].columns["d"] == 10**30 - 1

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from sft.run.comparison import Standing, ranking, verdicts
-from sft.run.evaluation import Evaluation, swap_seconds
+from sft.run.evaluation import swap_seconds
 from sft.run.folder import RunFolder
 from sft.run.report.sheet import Rows, Sheet, script_safe
 from sft.run.selection import Selection
@@ -42,12 +42,12 @@ class Account:
         """Read the evaluations that are new or have changed."""
         sheets = {}
         for path in self._run.path.glob("eval_steps/eval_*.json"):
-            if path.stem.removeprefix("eval_").isdecimal():
-                file = path.stat()
-                version = path.name, file.st_ino, file.st_mtime_ns, file.st_size
-                sheets[version] = self._sheets.get(version) or Sheet.of(
-                    Evaluation.model_validate_json(path.read_bytes()), self.selection, self._rows
-                )
+            step, file = path.stem.removeprefix("eval_"), path.stat()
+            version = step, file.st_ino, file.st_mtime_ns, file.st_size
+            if version in self._sheets:
+                sheets[version] = self._sheets[version]
+            elif step.isdecimal() and (evaluation := self._run.evaluation(int(step))):
+                sheets[version] = Sheet.of(evaluation, self.selection, self._rows)
         self._sheets = dict(sorted(sheets.items(), key=lambda item: item[1].step))
 
     def best(self) -> Standing | None:

@@ -66,6 +66,13 @@ def test_past_its_budget_the_page_keeps_every_score_and_the_answers_that_matter(
     assert [sheet["step"] for sheet in sheets if sheet["rows"]] == [0, 1, 4]
 
 
+def test_a_damaged_evaluation_is_named(tmp_path, capsys):
+    run_with(tmp_path, ["a"], {1: ["a"]})
+    (tmp_path / "eval_steps/eval_1.json").write_text("{")
+    assert cli.run(["report", str(tmp_path)]) == 2
+    assert "eval_1.json is damaged" in capsys.readouterr().err
+
+
 def test_runs_are_tested_against_the_first_only_if_they_are_scored_alike(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_with(tmp_path / "a", ["x"] * 30, {1: ["y"] * 30})
