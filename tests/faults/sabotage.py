@@ -87,16 +87,17 @@ def kill_engine(mock_vllm):
     os.kill(mock_vllm.journal("start")[-1]["pids"][0], signal.SIGKILL)
 
 
-def shorten_stalls(seconds):
+def shorten_stall(seconds):
+    """Of the next generation alone. A busy machine may take long to start an engine."""
     from sft.engine.vllm import Vllm
 
-    start = Vllm.__init__
+    generate = Vllm.generate
 
-    def start_patiently(engine, *arguments, **options):
-        start(engine, *arguments, **options)
-        engine._stall_timeout = seconds
+    def impatiently(engine, *arguments):
+        Vllm.generate, engine._stall_timeout = generate, seconds
+        return generate(engine, *arguments)
 
-    Vllm.__init__ = start_patiently
+    Vllm.generate = impatiently
 
 
 def spoil_loss():

@@ -25,17 +25,15 @@ ENGINE_FAULTS = [
 long = partial(pytest.param, marks=pytest.mark.long)
 
 
-def train_briskly(run, whole, *acts):
-    """Only the wait for answers is short. A busy machine may take long to start an engine."""
-    return forked.train(run, whole.settings, partial(sabotage.shorten_stalls, 5), *acts)
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("fault", [*ENGINE_FAULTS, "killed_asleep"])
 def test_an_engine_that_fails_once_is_replaced(unbroken, mock_vllm, tmp_path, fault):
     whole, run = unbroken(**SWAP), tmp_path / "run"
-    killed = at(4, sabotage.kill_engine, mock_vllm, method=IN_A_STEP)
-    ending = train_briskly(run, whole, at(6, mock_vllm.inject, fault, 1) if fault in ENGINE_FAULTS else killed)
+    acts = {
+        "hang": [at(6, mock_vllm.inject, "hang", 1), at(6, sabotage.shorten_stall, 2)],
+        "killed_asleep": [at(4, sabotage.kill_engine, mock_vllm, method=IN_A_STEP)],
+    }
+    ending = forked.train(run, whole.settings, *acts.get(fault, [at(6, mock_vllm.inject, fault, 1)]))
     assert (ending.status, ending.stderr.count("Trying again")) == (0, 1), ending.stderr
     runs.assert_same_run(run, whole.run)
     runs.assert_no_process_left(run, mock_vllm)
@@ -44,7 +42,7 @@ def test_an_engine_that_fails_once_is_replaced(unbroken, mock_vllm, tmp_path, fa
 @pytest.mark.long
 def test_a_warm_swap_that_keeps_failing_turns_cold(unbroken, mock_vllm, tmp_path):
     whole, run = unbroken(**SWAP), tmp_path / "run"
-    ending = train_briskly(run, whole, at(12, mock_vllm.inject, "stay_asleep"))
+    ending = forked.train(run, whole.settings, at(12, mock_vllm.inject, "stay_asleep"))
     assert ending.status == 0, ending.stderr
     assert "by the cold swap" in ending.stderr
     runs.assert_same_run(run, whole.run)
@@ -58,7 +56,7 @@ def test_a_warm_swap_that_keeps_failing_turns_cold(unbroken, mock_vllm, tmp_path
 def test_an_engine_that_always_fails_costs_one_score_until_the_next_try(unbroken, mock_vllm, tmp_path, faults):
     whole, run = unbroken(**SWAP), tmp_path / "run"
     acts = [at(step, mock_vllm.inject, fault, times) for fault in faults for step, times in [(6, 1000), (9, 0)]]
-    ending = train_briskly(run, whole, *acts)
+    ending = forked.train(run, whole.settings, *acts)
     failed = tiny.evaluation(run, 6)
     assert (ending.status, failed["status"], failed["metrics"], failed["predictions"]) == (3, "failed", {}, [])
     assert "Step 6 has no score" in ending.stdout
