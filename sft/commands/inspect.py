@@ -45,9 +45,10 @@ def run(settings: InspectSettings) -> int:
 
 
 def _print(lines: Iterator[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # A row may hold what the terminal cannot show.
     try:
         for line in lines:
-            print(line)
+            print(line.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
     except BrokenPipeError:  # A reader such as `head` has had enough. Python would flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

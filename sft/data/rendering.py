@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sft.data.borders import Borders
+from sft.data.encoding import Encoder
 from sft.data.findings import CONTROL, UNRENDERED, Fault
 from sft.data.preludes import prompting_as_trained
 from sft.data.rows import Forms, Message, Row
@@ -64,6 +65,7 @@ class Renderer:
         known = [token for token in [*stop_ids, tokenizer.eos_token_id] if token is not None]
         self._borders = Borders(tokenizer, self.template, self.forms, known)
         self.stop_ids = self._borders.stop_ids
+        self._encode = Encoder(tokenizer, self.stop_ids[0])
         # A chat template writes its own start token; bare text gets the tokenizer's.
         self._opening = [tokenizer.bos_token_id] if not chat and starts_with_bos(tokenizer) else []
         self._controls = self._find_controls()
@@ -205,7 +207,3 @@ class Renderer:
         else:  # A token straddles the border, and the engine could never write half of it.
             (answer,) = self._encode([texts.answer])
         return Tokens(self._opening + prompt, answer + texts.ending)
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(texts, **options)["input_ids"] if texts else []

@@ -137,7 +137,7 @@ def _is_empty(turn: Message) -> bool:
 
 
 def _check_prompt(turns: list[Message], where: str) -> None:
-    if all(map(_is_empty, turns)) or (turns[-1]["role"] == "user" and _is_empty(turns[-1])):
+    if all(map(_is_empty, turns)) or any(turn["role"] == "user" and _is_empty(turn) for turn in turns):
         raise Fault(NO_PROMPT, where, "has an empty prompt")
 
 

@@ -144,7 +144,7 @@ class _Reader:
         return rows
 
     def _usable(self, part: Part, maker: RowMaker, side: str) -> Iterator[Row]:
-        for record in tqdm(part(), f"Reading {side}", unit=" rows", delay=2, leave=False):
+        for record in tqdm(part(), f"Reading {side}", unit=" rows", delay=2, mininterval=2, leave=False):
             try:
                 yield maker.row(record)
             except Fault as fault:

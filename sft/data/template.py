@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from sft.data.preludes import PLAIN, tools_as_text, with_defaults
 from sft.data.rows import Message, Row
-from sft.errors import InputError, one_line
+from sft.errors import InputError
 
 # No text that a user writes holds these.
 TEXT, THOUGHT, ARGUMENT = "SFTANSWER7f3a9c1e", "SFTTHOUGHT7f3a9c1e", "SFTARGUMENT7f3a9c1e"
@@ -69,7 +69,7 @@ class Template:
                 **{"strftime_now": self._now.strftime} | ((row and row.template_args) or {}),
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise Unprintable(f"{one_line(error):.200}") from None
+            raise Unprintable(f"{type(error).__name__}: {str(error)!r:.200}") from None
 
     def head(self, prompt: Sequence[Message], row: Row | None = None) -> str:
         """All that stands before a finished answer's text."""

@@ -73,7 +73,9 @@ def _record_batches(
 ) -> Iterator[pa.RecordBatch]:
     waiting, size = [], 0
     outcomes = sequences(rows, renderer, limit, cut)
-    for at, outcome in enumerate(tqdm(outcomes, "Tokenizing", len(rows), unit=" rows", delay=2, leave=False)):
+    for at, outcome in enumerate(
+        tqdm(outcomes, "Tokenizing", len(rows), unit=" rows", delay=2, mininterval=2, leave=False)
+    ):
         if outcome.fault:
             faults.append((at, outcome.fault.kind, outcome.fault.detail, bool(outcome.sequences)))
         for made in outcome.sequences:

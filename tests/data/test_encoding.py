@@ -1,0 +1,37 @@
+from functools import cache
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from sft.data.encoding import Encoder
+
+END = "<|end|>"
+FAMILIES = {
+    "bytes": {"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=False)},
+    "space at the start": {"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="first")},
+    "space after each token": {"normalizer": normalizers.Prepend(" ")},
+}
+
+
+@cache
+def tokenizer(family, trait):
+    core = Tokenizer(models.BPE())
+    for stage, step in FAMILIES[family].items():
+        setattr(core, stage, step)
+    core.train_from_iterator(["a b ab\n\n a  b\n", END], trainers.BpeTrainer(show_progress=False))
+    core.add_special_tokens([AddedToken(END, **{"normalized": False} | ({trait: True} if trait else {}))])
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.sampled_from(list(FAMILIES)),
+    st.sampled_from([None, "lstrip", "rstrip", "single_word", "normalized"]),
+    st.lists(st.lists(st.sampled_from(["a", "b", " ", "\n", END])).map("".join), min_size=1, max_size=4),
+)
+def test_it_gives_the_tokens_of_the_whole_text(family, trait, texts):
+    whole = tokenizer(family, trait)
+    encode = Encoder(whole, whole.convert_tokens_to_ids(END))
+    assert encode(texts) == encode(texts) == whole(texts, add_special_tokens=False)["input_ids"]
