@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from datasets import Dataset
 
 from sft.data.examples import Exam, exam_of, render_scored
 from sft.data.findings import Findings
-from sft.data.rendering import Renderer, Tokens
+from sft.data.rendering import REMEMBERED_FORMS, Renderer, Tokens
 from sft.data.rows import Row
 from sft.data.splits import Splits
 from sft.data.tokenized import Tokenized, tokenize
@@ -79,6 +79,8 @@ def plan(
 def renderer_for(settings: Settings, model: ModelDescription, splits: Splits | None = None) -> Renderer:
     """Without `splits`, it renders plain answers and what a model that sft trained was trained on."""
     forms = splits.forms if splits else None
+    if forms and splits and not splits.training and REMEMBERED_FORMS in model.tokenizer.init_kwargs:
+        forms = replace(forms, reasoning=False)  # How it was trained decides that, not what the references hold.
     if forms and forms.reasoning and False in map(settings.template_args.get, ("enable_thinking", "thinking")):
         raise InputError("--template_args turns thinking off, and the answers hold reasoning. Remove one of the two.")
     renderer = Renderer(model.tokenizer, model.stop_ids, forms=forms)

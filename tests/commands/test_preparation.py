@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from sft.commands.preparation import prepare, renderer_for
 from sft.data import cache, tokenized
 from sft.data.sequences import NO_LOSS
-from sft.data.splits import load_rows
+from sft.data.splits import Splits, load_rows
 from sft.errors import InputError
 from sft.settings import Settings, resolve
 from sft.training.description import describe
@@ -105,12 +105,14 @@ def test_thinking_off_is_the_default_of_the_exported_model(prepared, tmp_path, t
         prepared([GOOD | {"reasoning_content": "Hmm"}], model=model, template_args={"enable_thinking": False})
 
 
-def test_an_exported_model_remembers_that_it_reasons(prepared, tmp_path):
+@pytest.mark.parametrize(("taught", "scored"), [("Hmm", ""), ("", "Hmm")])
+def test_an_exported_model_remembers_whether_it_reasons(prepared, tmp_path, taught, scored):
     model = model_with((TEMPLATES / "qwen3.jinja").read_text(), ["<|im_start|>", "<|im_end|>"], tmp_path / "model")
-    plan = prepared([GOOD | {"reasoning_content": "Hmm"}], model=model)
+    plan = prepared([GOOD | {"reasoning_content": taught}], [ASKED | {"reasoning_content": scored}], model=model)
     assert served(plan, tmp_path / "best", plan.exam.rows[0].prompt) == plan.exam.prompts[0]
     settings = Settings(model=tmp_path / "best", dataset="unread.json")
-    assert renderer_for(settings, describe(settings)).render(plan.exam.rows)[0].prompt == plan.exam.prompts[0]
+    again = renderer_for(settings, describe(settings), Splits([], plan.exam.rows))
+    assert again.render(plan.exam.rows)[0].prompt == plan.exam.prompts[0]
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None])

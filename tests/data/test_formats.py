@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from sft.data.columns import header_names
 from sft.data.formats import csv_files, json_stream
+from sft.data.hub_commits import pinned
 from sft.data.shapes import RowMaker
 from sft.data.sources import read_splits
 from sft.errors import InputError
@@ -169,11 +170,15 @@ def test_arrow_types_become_their_text(tmp_path):
     )
 
 
-def test_a_hub_id_takes_a_subset_and_a_split(monkeypatch):
-    hub = {("owner/name", "en"): {"train_sft": datasets.Dataset.from_list(ROWS), "test_sft": None}}
-    monkeypatch.setattr(datasets, "load_dataset", lambda *wanted: hub[wanted])
-    assert read("owner/name:en::train_sft") == PAIRS
-    with pytest.raises(InputError, match=r"no split or sheet 'train'. It has: 'train_sft', 'test_sft'"):
+def test_a_hub_id_takes_a_subset_a_split_and_the_pinned_commit(monkeypatch):
+    hub = {("owner/name", "en", "abc"): {"train_sft": datasets.Dataset.from_list(ROWS), "test_sft": None}}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *wanted, revision: hub[*wanted, revision])
+    with pinned({"owner/name": "abc"}):
+        assert read("owner/name:en::train_sft") == PAIRS
+    with (
+        pinned({"owner/name": "abc"}),
+        pytest.raises(InputError, match=r"no split or sheet 'train'. It has: 'train_sft', 'test_sft'"),
+    ):
         read("owner/name:en::train")
 
 

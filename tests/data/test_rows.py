@@ -57,7 +57,7 @@ def test_the_test_split_is_preferred_and_then_validation(load):
 def test_a_hub_dataset_gives_its_test_split_else_validation_else_a_tenth(monkeypatch, splits, count):
     parts = {"train": ROWS[:10], "test": ROWS[10:13], "validation": ROWS[13:17]}
     hub = {"owner/name": {name: datasets.Dataset.from_list(parts[name]) for name in ["train", *splits]}}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: hub[name])
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, revision: hub[name])
     assert len(load_rows(DataSettings(dataset="owner/name")).evaluation) == count
 
 

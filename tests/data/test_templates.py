@@ -10,6 +10,7 @@ import trl
 from sft.data.rendering import Renderer
 from sft.data.rows import Forms, Row
 from sft.data.sequences import NO_LOSS, sequences
+from sft.scoring.reasoning import left_open, without_reasoning
 from tests.support import tiny
 
 TEMPLATES = sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
@@ -90,8 +91,7 @@ def test_the_prompt_is_a_prefix_only_answers_have_loss_and_the_end_is_trained(pa
         assert sum(token in renderer.stop_ids for token in trained) == len(answers)
         assert all(made.labels[-1] in renderer.stop_ids for made in outcome.sequences)
         if reply["content"]:
-            written = "<think>" * shown.rstrip().endswith("<think>") + renderer.decode(asked.answer)
-            assert re.sub(r"(?s)\A\s*<think>.*</think>\s*", "", written) == reply["content"]
+            assert without_reasoning(left_open(shown) + renderer.decode(asked.answer)) == reply["content"]
 
         served = tokenizer.apply_chat_template(
             renderer.template.shaped(prompt),

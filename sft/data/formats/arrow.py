@@ -11,6 +11,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sft.data.hub_commits import commit_of
 from sft.data.records import Number, Part, Record
 from sft.data.values import DECODER
 from sft.errors import InputError, one_line
@@ -40,7 +41,7 @@ def read_saved(folder: Path) -> dict[str, Part]:
 
 def read_hub(name: str, subset: str | None) -> dict[str, Part]:
     try:
-        return _parts(datasets.load_dataset(name, subset), name, None)
+        return _parts(datasets.load_dataset(name, subset, revision=commit_of(name)), name, None)
     except Exception as error:
         raise InputError(
             f"{name} is not a file, and the Hub did not give it ({one_line(error):.400}). "
