@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 from setting import gsm8k_exam, load_gsm8k, parser, random_model
-from transformers import GenerationConfig
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from sft.engine.flags import GRAPH_SIZES
 from sft.engine.interface import Questions
@@ -100,7 +100,9 @@ def transformers_continuous(model, exam, renderer, run):
     def answer(prompts, limit):
         greedy = GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=-1, pad_token_id=0)
         with without_cudnn():
-            outputs = model.generate_batch(prompts[:128], greedy, progress_bar=False)
+            outputs = model.generate_batch(
+                prompts[:128], greedy, ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=4096)
+            )
         return sum(len(output.generated_tokens) for output in outputs.values())
 
     yield timed(answer)
