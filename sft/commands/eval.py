@@ -48,6 +48,8 @@ def _evaluate(given: EvalSettings, typed: dict[str, Any], output: Path | None) -
     flags, has_own_rows = _flags(lender, typed, named=bool(given.run), is_its_model=has_a_home)
     settings = resolve(Settings, flags)
     splits = load_scored_rows(settings) if has_own_rows else load_rows(settings)
+    if lender and not has_own_rows and splits.fingerprint != lender.record().get("revisions", {}).get("data"):
+        logger.warning("These are not the rows that %s had, so this score cannot be set beside its own.", lender.path)
     scorer = rehearsed(settings, splits.evaluation, metric="")
 
     from sft.commands.sitting import Sitting

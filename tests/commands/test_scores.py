@@ -88,13 +88,16 @@ def test_filling_in_failed_evaluations_gives_the_run_that_never_failed(job, sft,
     assert not (run.best / "stale").exists()
 
 
-def test_a_run_is_not_filled_in_from_other_rows_or_without_its_checkpoint(job, sft, tmp_path):
+def test_a_run_is_not_filled_in_from_other_rows_or_without_its_checkpoint(job, sft, tmp_path, caplog):
     run = RunFolder(job(max_steps=6)["output_dir"])
     run.save(Evaluation(step=2, status="failed", error="vLLM died"))
     assert "Step 2 has no score" in sft("eval", run.path, status=3)
     run.save(Evaluation(step=6, status="failed", error="vLLM died"))
     (tmp_path / "colours.json").write_text((tmp_path / "colours.json").read_text().replace("blue", "grey"))
     assert "The rows have changed" in sft("eval", run.path, status=2)
+    assert "not the rows that" not in caplog.text
+    sft("eval", "--model", run.checkpoint(6))
+    assert "not the rows that" in caplog.text
 
 
 def test_saved_answers_are_scored_again_and_left_as_they_are(job, sft):
