@@ -36,7 +36,7 @@ def wake_or_stall(engine, part):
     wake(engine, part)
 
 Vllm.wake = wake_or_stall
-sft.train_and_evaluate(model, dataset, output_dir=run, **json.loads(settings))
+sft.train_and_evaluate(model, dataset, res_key="res", output_dir=run, **json.loads(settings))
 """
 
 
