@@ -64,8 +64,8 @@ def assembled(
         fixed = _speed_up(trainer, plan)
         if plan.swap and plan.swap.engine.gpu_share and (settings.lora or settings.qlora):
             set_apart(trainer.model, adapters=plan.swap.in_turns)
-        trainer.examiner, trainer.swap = examiner, swap
-        trainer.may_save_in_background, trainer.reserve = plan.saves_in_background, reserve
+        trainer.examiner, trainer.test_exam, trainer.swap = examiner, prepared.test_exam, swap
+        trainer.saves_in_background, trainer.reserve = plan.saves_in_background, reserve
         if swap:
             swap.adopt(trainer.model, Parking(trainer.model.device, fixed, reserve))
         engine_asleep()

@@ -70,7 +70,7 @@ def plan(
     if more := int((training.rows[1:] == training.rows[:-1]).sum()):
         logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
     _warn_of_an_unlearned_end(settings, model, renderer)
-    execution = plan_execution(settings, model, training.lengths.tolist(), exam, uses_vllm)
+    execution = plan_execution(settings, model, training.lengths.tolist(), exam, uses_vllm, test)
     return Preparation(
         renderer, training.dataset, lambda at: splits.training[int(training.rows[at])].where, exam, execution, test
     )

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from sft.data.findings import Fault, Findings, too_long
 from sft.data.rendering import Renderer, Tokens
 from sft.data.rows import Row
-from sft.data.rows import fingerprint as fingerprint
 from sft.data.sequences import NO_LOSS as NO_LOSS
 from sft.data.sequences import batches, last_turns, sequences
 from sft.errors import InputError

@@ -33,6 +33,7 @@ class RunFolder:
         self.row_marks = self.path / ".rows.json"
         self._record = self.path / "run.json"
         self._evaluations = self.path / "eval_steps"
+        self._test = self.path / "test.json"
         self._lock = self.path / ".lock"
 
     def refuse_if_foreign(self) -> None:
@@ -89,13 +90,29 @@ class RunFolder:
         self.update(status="finished")
 
     def evaluations(self) -> list[Evaluation]:
-        return [self._read(step) for step in _steps(self._evaluations, r"eval_(\d+)\.json")]
+        return [_read(self._evaluation(step)) for step in _steps(self._evaluations, r"eval_(\d+)\.json")]
 
     def evaluation(self, step: int) -> Evaluation | None:
-        return self._read(step) if self._evaluation(step).exists() else None
+        return _read(self._evaluation(step)) if self._evaluation(step).exists() else None
 
     def save(self, evaluation: Evaluation) -> None:
         atomic.write_json(self._evaluation(evaluation.step), evaluation.model_dump())
+
+    def test(self) -> Evaluation | None:
+        """The test set's evaluation. A late score may since have made another step the best."""
+        return _read(self._test) if self._test.exists() else None
+
+    def save_test(self, evaluation: Evaluation) -> None:
+        atomic.write_json(self._test, evaluation.model_dump())
+
+    def why_untested(self) -> str | None:
+        """None if the best step has the test score that was asked for, or none was."""
+        record, test = self.record(), self.test()
+        if not record.get("settings", {}).get("test_dataset") or record["best_step"] is None:
+            return None
+        if test is None or test.step != record["best_step"]:
+            return "the best step has not answered it"
+        return None if test.status == "scored" else test.error or "its answers were not scored"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
@@ -125,17 +142,18 @@ class RunFolder:
         if stale:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
             # best/ goes first: after a crash in between, nothing else would tell that it is stale.
-            for path in [*filter(Path.exists, [self.best]), *stale]:
+            for path in [*filter(Path.exists, [self.best, self._test]), *stale]:
                 path.rename(aside / path.name)
-
-    def _read(self, step: int) -> Evaluation:
-        try:
-            return Evaluation.model_validate_json(self._evaluation(step).read_bytes())
-        except ValidationError:
-            raise InputError(f"{self._evaluation(step)} is damaged. Restore it, or delete it and its score.") from None
 
     def _evaluation(self, step: int) -> Path:
         return self._evaluations / f"eval_{step}.json"
+
+
+def _read(path: Path) -> Evaluation:
+    try:
+        return Evaluation.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise InputError(f"{path} is damaged. Restore it, or delete it and its score.") from None
 
 
 def _steps(folder: Path, pattern: str) -> list[int]:

@@ -39,4 +39,6 @@ def nothing_left(run: RunFolder) -> bool:
     if run.record().get("status") != "finished" or not run.best.exists():
         return False
     # Whoever has deleted the checkpoints to save room does not want to train again for a missing score.
-    return not (steps_owed(run) and is_resumable(run.checkpoint(max(run.checkpoints(), default=0))))
+    return not (
+        (steps_owed(run) or run.why_untested()) and is_resumable(run.checkpoint(max(run.checkpoints(), default=0)))
+    )

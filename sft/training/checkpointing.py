@@ -24,16 +24,17 @@ from sft.run.selection import Selection
 from sft.training.checkpoint_writer import CheckpointWriter
 from sft.training.export import write_description, write_weights
 from sft.training.fast.trainer import FastTrainer
-from sft.training.host_memory import spare_ram
-from sft.training.memory import Footprint
 from sft.training.model import load_checkpoint
+from sft.training.pinned import Reserve
 from sft.training.weights import weight_stream
 
 
 class CheckpointingTrainer(FastTrainer):
     """Train inside `checkpointing`."""
 
-    may_save_in_background = False
+    saves_in_background = False
+    reserve: Reserve | None = None
+    """Pinned RAM for the copy that is saved in the background."""
     _staging: Path | None = None
     _write_failed = False
 
@@ -47,7 +48,7 @@ class CheckpointingTrainer(FastTrainer):
         given = self.args
         self._renderer, self._selection, self._keep = renderer, selection, given.save_total_limit
         self._saved = set(self.run.checkpoints())
-        self._writer = CheckpointWriter(self.may_save_in_background and self._snapshot_fits())
+        self._writer = CheckpointWriter(self.saves_in_background, self.reserve)
         self.args = copy.copy(given)
         self.args.save_total_limit = None  # Trainer would delete checkpoints by its own idea of the best.
         try:
@@ -56,11 +57,6 @@ class CheckpointingTrainer(FastTrainer):
                 yield
         finally:
             self.args = given
-
-    def _snapshot_fits(self) -> bool:
-        """Beside the memory that parking may take. An adapter is saved too quickly to need one."""
-        footprint = Footprint.of(self.model, self.args.optim, self.model.dtype.itemsize)
-        return not isinstance(self.model, PeftModel) and 3 * (footprint.weights + footprint.optimizer) < spare_ram()
 
     def _settle(self) -> None:
         self.run.settle(self._selection, self._keep)

@@ -28,6 +28,8 @@ class EvaluatingTrainer(WatchedTrainer):
     """Set `examiner` and claim the run folder before training."""
 
     examiner: Examiner
+    test_exam: Exam | None = None
+    """Sat once, by the best step, which `model` then holds."""
     swap: Swap | None = None
     """Made when the engine is first needed, unless given."""
     retries_unscored = False
@@ -56,6 +58,8 @@ class EvaluatingTrainer(WatchedTrainer):
                     for step in owed.values() if self.retries_unscored else ():
                         self._evaluate_again(step)
                     output = super().train(resume_from_checkpoint and str(resume_from_checkpoint), **options)
+                    if self.test_exam:
+                        self._test_the_best(self.test_exam)
             finally:
                 self._evaluator, self.is_in_train = None, False
         write_best(self.model, self.examiner.renderer, self.run, self.examiner.selection, inherited)
@@ -86,6 +90,25 @@ class EvaluatingTrainer(WatchedTrainer):
             load_checkpoint(self.model, self.run.checkpoint(step))
         self._evaluator.evaluate(step, None, self._record)
         self._writer.then(self._settle)
+
+    def _test_the_best(self, exam: Exam) -> None:
+        """On the engine that is already running."""
+        self._writer.wait()
+        best, earlier = self.examiner.selection.best_step(self.run.evaluations()), self.run.test()
+        if best is None or (earlier and earlier.step == best and earlier.status == "scored"):
+            return
+        logger.info("Scoring the test set on step %d, the best.", best)
+        if best != self.state.global_step:
+            load_checkpoint(self.model, self.run.checkpoint(best))
+
+        def record(evaluation: Evaluation) -> None:
+            if evaluation.status != "answered":
+                self._signals.raise_if_received()
+            self.run.save_test(evaluation)
+
+        with self._signals.heeded():
+            examiner = replace(self.examiner, exam=exam, reports_to=None)
+            Evaluator(self.model, examiner, self.swap).evaluate(best, self.optimizer, record)
 
     def _record(self, evaluation: Evaluation) -> None:
         if evaluation.status in ("scored", "failed"):

@@ -106,7 +106,7 @@ def test_garbage_with_status_200_gets_no_score_and_the_best_stays(job, mock_vllm
 def planned_with(monkeypatch, quantized=False):
     """Plan as for a GPU on which the two copies of the weights do not fit together."""
 
-    def plan(*arguments):
+    def plan(*arguments, **_):
         roomy = plan_swap("park_all", *arguments[1:5])
         engine = replace(roomy.engine, lean=True, quantized=quantized)
         return replace(roomy, in_turns=True, engine=engine, bucket_bytes=20_000)
