@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from sft.commands.grading import examiner_for, grading
+from sft.commands.grading import examiner_for, grading, rehearsed
+from sft.commands.results import UNSCORED
 from sft.data.hub_commits import pinned
 from sft.data.splits import Splits, load_rows
 from sft.errors import Terminated
@@ -22,13 +23,11 @@ from sft.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-UNSCORED = 3
-
 
 def run(settings: Settings) -> int:
     outcome = train(settings)
     print(outcome.summary())
-    return UNSCORED if outcome.unscored else 0
+    return UNSCORED if outcome.unscored or RunFolder(outcome.folder).why_untested() else 0
 
 
 def train(settings: Settings, score_function: ScoreFunction | None = None) -> Outcome:
@@ -39,6 +38,8 @@ def train(settings: Settings, score_function: ScoreFunction | None = None) -> Ou
         with pinned(_recorded(folder).get("datasets", {})) as commits:
             splits = load_rows(settings)
         scorer, selection = grading(settings, splits.evaluation, score_function)
+        if splits.test:
+            rehearsed(settings, splits.test, "", score_function)
         selection = replace(selection, patience=settings.patience)
         revisions = {"data": splits.fingerprint, "datasets": commits}
         _refuse_changes(settings, folder, splits, revisions)

@@ -107,7 +107,8 @@ class EvaluatingTrainer(WatchedTrainer):
             self.run.save_test(evaluation)
 
         with self._signals.heeded():
-            examiner = replace(self.examiner, exam=exam, reports_to=None)
+            scorer = replace(self.examiner.scorer, metric="")  # The metric may be named for an evaluation set.
+            examiner = replace(self.examiner, exam=exam, scorer=scorer, reports_to=None)
             Evaluator(self.model, examiner, self.swap).evaluate(best, self.optimizer, record)
 
     def _record(self, evaluation: Evaluation) -> None:

@@ -33,7 +33,8 @@ def test_the_score_rises_and_best_answers_the_same_under_plain_transformers(job,
     assert (record["format"], record["status"], record["best_step"]) == (1, "finished", result["best_step"])
     saved = tiny.evaluation(result["output_dir"], result["best_step"])
     assert saved["predictions"] == saved["reference"] == list(tiny.COLOURS.values())
-    assert saved["rows"][0] == {"id": "1", "set": "eval", "samples": ["blue"], "finish_reasons": ["stop"], "scores": {}}
+    first = {"id": "1", "set": "eval", "samples": ["blue"], "finish_reasons": ["stop"], "scores": {"final": 1.0}}
+    assert first.items() <= saved["rows"][0].items()
 
 
 def test_qlora_scores_and_exports_one_unquantized_merge(job, mock_vllm):
