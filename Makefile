@@ -5,7 +5,7 @@ IMAGE ?= sft-trainer
 GPUS ?= all
 SEED ?= 0
 
-.PHONY: help demo test test-faults test-gpu test-install test-docker lint bench install-vllm lock
+.PHONY: help demo test test-faults test-gpu test-browser test-install test-docker lint bench install-vllm lock
 .PHONY: build-amd64 build-arm64 manifest train
 
 help: ## List these targets
@@ -35,6 +35,9 @@ test-faults: .venv/.installed ## Kill runs 100 times and inject every fault; SEE
 
 test-gpu: .venv-vllm/.installed ## Run the engine's contract and the swaps on a GPU with real vLLM
 	PATH="$(CURDIR)/.venv-vllm/bin:$$PATH" .venv-vllm/bin/pytest -m 'gpu or vllm'
+
+test-browser: .venv/.installed ## Test the report in a browser; needs `chromium` on PATH
+	.venv/bin/pytest -m browser
 
 test-install: .venv/.installed ## Install from a wheel and from a git URL, and train with each
 	.venv/bin/pytest -m install

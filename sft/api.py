@@ -15,8 +15,8 @@ def train_and_evaluate(
 ) -> dict[str, Any]:
     """Do what `sft train` does. `settings` are its flags, without the dashes.
 
-    Returns `output_dir`, `best_step`, `best_model` (a folder), `metrics` (by step) and `unscored` (steps).
-    Bad input raises `ValueError`.
+    Returns `output_dir`, `best_step`, `best_model` (a folder), `metrics` (by step), `test_metrics` and `unscored`
+    (steps). Bad input raises `ValueError`.
     """
     from sft.commands.train import train
     from sft.scoring.scorer import name_of
@@ -33,5 +33,6 @@ def train_and_evaluate(
         "best_step": outcome.best_step,
         "best_model": outcome.best_model,
         "metrics": outcome.metrics,
+        "test_metrics": outcome.test and outcome.test.metrics,
         "unscored": list(outcome.unscored),
     }

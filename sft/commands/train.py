@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def run(settings: Settings) -> int:
     outcome = train(settings)
     print(outcome.summary())
-    return UNSCORED if outcome.unscored or RunFolder(outcome.folder).why_untested() else 0
+    return UNSCORED if outcome.unscored or outcome.untested else 0
 
 
 def train(settings: Settings, score_function: ScoreFunction | None = None) -> Outcome:

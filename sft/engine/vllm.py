@@ -39,7 +39,7 @@ class Vllm:
         launch.log.touch()
         self._log_start = launch.log.stat().st_size
         self._server = place.start(launch)
-        transport = httpx2.HTTPTransport(uds=str(self._server.socket))
+        transport = httpx2.HTTPTransport(uds=str(self._server.socket), limits=httpx2.Limits(max_connections=None))
         self._http = httpx2.Client(transport=transport, base_url="http://vllm", trust_env=False)
         if wait:
             self.wait_until_ready()

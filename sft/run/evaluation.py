@@ -58,6 +58,11 @@ class Evaluation(BaseModel):
         return fmean(lengths) if lengths else None
 
     @property
+    def rounded(self) -> bool:
+        """Whether the engine had to quantize the weights that answered."""
+        return self.decoding.get("weights") == "fp8"
+
+    @property
     def sets(self) -> list[str]:
         return list(dict.fromkeys(row.set for row in self.rows))
 

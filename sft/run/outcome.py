@@ -19,10 +19,19 @@ class Outcome:
         self.best_model: Path | None = None if self.best_step is None else run.best
         self.metrics = {e.step: e.metrics for e in self._evaluations if e.status == "scored"}
         self.unscored = {e.step: e.error for e in self._evaluations if e.status != "scored"}
+        self.untested = run.why_untested()
+        self.test = None if self.untested else run.test()
 
     def warnings(self) -> list[str]:
         merits, metric = self._selection.merits(self._evaluations), self._selection.metric
         found = [f"Step {step} has no score: {error}" for step, error in self.unscored.items()]
+        if self.untested:
+            found.append(f"The test set has no score: {self.untested}. The same `sft train` command tries again.")
+        if rounded := [str(e.step) for e in self._evaluations if e.rounded]:
+            found.append(
+                f"To fit the GPU, vLLM answered from weights rounded to FP8 at step {', '.join(rounded)}. best/ is not "
+                "rounded, so its own score may differ."
+            )
         if len(merits) > 1 and len(set(merits.values())) == 1:
             found.append(
                 f"{metric} never moved. Compare the predictions in eval_steps/ with their references, "
@@ -45,6 +54,8 @@ class Outcome:
         lines += [f"{verdict.claim} {verdict.evidence}" for verdict in verdicts(standings, self._selection)]
         if scored and len(scored[0].sets) > 1:
             lines.append(selection_rule(scored[0], self._selection))
+        if self.test:
+            lines.append(f"Test set, step {self.test.step}: {self.test.describe()}")
         if (self.folder / REPORT).exists():
             lines.append(f"Report: {self.folder / REPORT}")
         lines.append(f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored.")

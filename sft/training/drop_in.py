@@ -19,8 +19,8 @@ from sft.run.log import logged_to
 from sft.run.outcome import Outcome
 from sft.run.resuming import refuse_changes
 from sft.run.selection import Selection
-from sft.scoring.loading import load_score_function
-from sft.scoring.scorer import ScoreFunction, Scorer, name_of
+from sft.scoring.loading import load_scorer
+from sft.scoring.scorer import Attempt, ScoreFunction, Scorer, name_of
 from sft.settings import EngineSettings, EvaluationSettings, resolve
 from sft.training.description import context_of, stop_ids_of
 from sft.training.evaluator import Examiner
@@ -55,9 +55,12 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
             raise InputError("compute_metrics is never called here. Return those metrics from score_func.")
         rows, chat = from_trl(given["eval_dataset"])
         metric = (getattr(args, "metric_for_best_model", None) or "final").removeprefix("eval_")
-        scorer = Scorer(score_func if callable(score_func) else load_score_function(score_func), metric)
+        if callable(score_func):
+            scorer = Scorer(score_func, metric)
+        else:
+            scorer = load_scorer(resolve(EvaluationSettings, {"score": score_func}), metric)
         # `loss`, lower being better, is what TrainingArguments fills in by itself.
-        scorer = scorer.rehearse([row.answer for row in rows], otherwise="final" if metric == "loss" else None)
+        scorer = scorer.rehearse([], "final" if metric == "loss" else None, [Attempt.perfect(row) for row in rows])
         selection = Selection(
             scorer.metric, scorer.metric == metric and getattr(args, "greater_is_better", None) is False
         )
@@ -73,7 +76,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         if not renderer.template.knows_tools:
             raise InputError("eval_dataset has tools, which the chat template does not print. Use one that does.")
         exam = make_exam(rows, renderer, context_of(self.model.config), self._max_new_tokens)
-        self.examiner = Examiner(exam, renderer, scorer, selection, place, engine)
+        self.examiner = Examiner(exam, renderer, scorer, selection, place, engine, reports_to=self.run)
         self._data = fingerprint(rows)
         self._compare_with_trls_rendering(exam)
 

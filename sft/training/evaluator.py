@@ -111,6 +111,7 @@ class Evaluator:
             checksum=checksum,
             decoding={
                 "engine": "vllm" if self._swap else "transformers",
+                "weights": "fp8" if self._swap and self._swap.plan.engine.quantized else "as trained",
                 **asdict(self._questions.decoding),
                 "max_new_tokens": self._exam.max_new_tokens,
                 "stop_token_ids": self._renderer.stop_ids,
@@ -146,6 +147,7 @@ class Evaluator:
             return
         answers = f"{evaluation.answer_tokens:.0f} tokens an answer, {evaluation.cut_off_share:.0%} cut off"
         swap = f", swap {swap_seconds(evaluation.seconds):.2f} s" if self._swap else ""
+        answers += ", from weights in FP8" if evaluation.rounded else ""
         spent = f"answers {evaluation.seconds['generate']:.1f} s{swap}"
         logger.info("Step %d: %s; %s (%s).", evaluation.step, evaluation.describe(), answers, spent)
 

@@ -103,7 +103,11 @@ def plan_execution(
         and not (step.checkpointing or arguments.packing or settings.qlora)
     )
     kept = footprint.activations(step.peak) if graphs else 0
-    swap = plan_swap(settings.swap, footprint, exam, gpu, step.peak, kept, test=test) if uses_vllm else None
+    swap = (
+        plan_swap(settings.swap, footprint, exam, gpu, step.peak, kept, test=test, samples=settings.samples)
+        if uses_vllm
+        else None
+    )
     # A snapshot must fit beside what parking takes. An adapter is saved too quickly to need one.
     background = not (settings.lora or settings.qlora) and 3 * (footprint.weights + footprint.optimizer) < spare_ram()
     return Execution(dtype, arguments, optimizer, outline, longest, footprint, step, swap, background)

@@ -32,7 +32,15 @@ def swap_for(
     if args:
         peak = footprint.training(args.per_device_train_batch_size * _longest_row(trainer), args.gradient_checkpointing)
     turns = not isinstance(model, PeftModel)  # Not every kind of adapter can be merged from where it is parked.
-    plan = plan_swap(settings.swap, footprint, exam, measure_gpu(model.device), peak, may_take_turns=turns)
+    plan = plan_swap(
+        settings.swap,
+        footprint,
+        exam,
+        measure_gpu(model.device),
+        peak,
+        may_take_turns=turns,
+        samples=getattr(settings, "samples", 1),
+    )
     return Swap(model, renderer, plan, dtype, place, run, settings)
 
 

@@ -69,14 +69,14 @@ class _Demand:
     most: int
 
     @classmethod
-    def of(cls, exam: Exam, test: Exam, per_token: int) -> "_Demand":
+    def of(cls, exam: Exam, test: Exam, samples: int, per_token: int) -> "_Demand":
         """The `test` is sat only once, so it merely has to fit."""
         sizes = list(zip(map(len, exam.prompts), exam.reference_lengths, exam.limits, strict=True))
         longest = max(len(p) + limit for one in (exam, test) for p, limit in zip(one.prompts, one.limits, strict=True))
         context = min(longest + -longest % _CONTEXT_STEP, exam.context)
         # An untrained model talks for longer than its references.
         row = per_token * sum(prompt + min(2 * length, limit) + 16 for prompt, length, limit in sizes) // len(sizes)
-        least, rows = max(per_token * (context + 256), _SMALLEST_CACHE), min(len(sizes), _MOST_SEQUENCES)
+        least, rows = max(per_token * (context + 256), _SMALLEST_CACHE), min(samples * len(sizes), _MOST_SEQUENCES)
         most = max(least, row * rows, min(_CHEAP_CACHE, per_token * (longest + 16) * rows))
         return cls(context, rows, row, least, most)
 
@@ -101,9 +101,10 @@ def plan_swap(
     graphs: int = 0,
     may_take_turns: bool = True,
     test: Exam | None = None,
+    samples: int = 1,
 ) -> Plan:
     """Take the first way that fits. `graphs` is what CUDA graphs would keep on the GPU."""
-    demand = _Demand.of(exam, test or exam, model.cache_per_token)
+    demand = _Demand.of(exam, test or exam, samples, model.cache_per_token)
     if gpu is None:
         cache = max(demand.least, min(demand.most, _CPU_CACHE))
         size = EngineSize(demand.context, min(demand.rows, 64), max(demand.context, 2048), cache, None)

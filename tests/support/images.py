@@ -61,6 +61,9 @@ def _write_index(folder):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], SCORER_PACKAGE]
     options = ["--quiet", "--python-version=3.11", "--only-binary=:all:", "-c", ROOT / "locks/image-amd64.txt"]
+    # rouge-score is published only as source.
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, "rouge-score"], check=True)
+    options += ["--find-links", folder]
     subprocess.run([sys.executable, "-m", "pip", "download", *options, "--dest", folder, *wanted], check=True)
     for wheel in list(folder.glob("*.whl")):
         page = folder / wheel.name.partition("-")[0].lower().replace("_", "-").replace(".", "-") / "index.html"

@@ -143,6 +143,7 @@ def test_qlora_served_in_fp8_answers_from_each_steps_weights(job, monkeypatch):
     assert result["unscored"] == []
     assert len({tuple(tiny.evaluation(result["output_dir"], step)["predictions"]) for step in (0, 60)}) == 2
     assert "Trying again" not in (result["output_dir"] / "logs/train.log").read_text()
+    assert tiny.evaluation(result["output_dir"], 60)["decoding"]["weights"] == "fp8"
     assert "fp8" in (result["output_dir"] / "logs/vllm.log").read_text().replace(str(result["output_dir"]), "")
 
 

@@ -1,10 +1,6 @@
 import pytest
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "browser: needs `chromium` on PATH")
-
-
 @pytest.fixture(scope="module")
 def browser():
     import shutil
