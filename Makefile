@@ -51,10 +51,11 @@ lint: .venv/.installed ## Run ruff, mypy and, where it is installed, hadolint
 	.venv/bin/mypy
 	[ ! -e .venv/bin/hadolint ] || .venv/bin/hadolint Dockerfile.amd64 Dockerfile.arm64
 
-bench: .venv-vllm/.installed ## Time the swap and the step on a GPU: make bench GSM8K=FOLDER
+bench: .venv-vllm/.installed ## Run the GPU benchmarks beside their baselines: make bench GSM8K=FOLDER
 	$(if $(GSM8K),,$(error Name the folder with GSM8K's train.jsonl and test.jsonl, as in GSM8K=FOLDER))
-	.venv-vllm/bin/python benchmarks/swap.py --gsm8k '$(GSM8K)'
-	.venv-vllm/bin/python benchmarks/step.py --gsm8k '$(GSM8K)'
+	for name in job swap generation step rounding memory; do \
+		.venv-vllm/bin/python benchmarks/$$name.py --gsm8k '$(GSM8K)' || exit; \
+	done
 
 install-vllm: .venv-vllm/.installed ## Install sft with vLLM into .venv-vllm, for a GPU
 

@@ -25,8 +25,8 @@ from sft.engine.interface import Questions
 from sft.engine.process import ChildProcesses
 from sft.engine.server import ENVIRONMENT, Launch
 from sft.engine.vllm import Vllm
+from sft.run.evaluation import swap_seconds
 from sft.run.folder import RunFolder
-from sft.training.evaluator import swap_seconds
 from sft.training.export import write_description
 from sft.training.memory import Footprint, measure_gpu
 from sft.training.stopwatch import Stopwatch

@@ -17,10 +17,10 @@ from transformers import TrainerCallback
 from sft.data.examples import training_columns
 from sft.engine.interface import Questions
 from sft.engine.process import ChildProcesses
+from sft.run.evaluation import swap_seconds
 from sft.run.folder import RunFolder
 from sft.run.log import progress_on_stderr
 from sft.settings import EngineSettings
-from sft.training.evaluator import swap_seconds
 from sft.training.memory import Footprint, measure_gpu
 from sft.training.optimizer import COMPENSATED
 from sft.training.parking import Parking, model_tensors, optimizer_tensors

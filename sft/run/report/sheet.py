@@ -76,7 +76,7 @@ class Sheet:
             evaluation.step,
             evaluation.seconds,
             Standing.of(evaluation, selection.metric) if is_scored else None,
-            selection_rule(evaluation, selection),
+            selection_rule(evaluation, selection) + " vLLM answered from weights rounded to FP8." * evaluation.rounded,
             script_safe(figures | _columns(evaluation, selection.metric, rows)),
             script_safe(figures),
         )
