@@ -35,6 +35,16 @@ Part = Callable[[], Iterator[Record]]
 """A split, a sheet or a whole file. Each call reads it from the start."""
 
 
+@dataclass(frozen=True)
+class Aside:
+    """A part that is read only if it is asked for by name."""
+
+    part: Part
+
+    def __call__(self) -> Iterator[Record]:
+        return self.part()
+
+
 class Number(float):
     """A number that remembers how it was written, so that the answer 1.50 is not trained as 1.5."""
 

@@ -7,7 +7,7 @@ from sft.data.findings import NO_ANSWER, NO_PROMPT, Fault
 from sft.data.images import with_images
 from sft.data.records import Record
 from sft.data.rows import Message, Row, is_trained, parts_of
-from sft.data.turns import MOST_TURNS, answer_turn, read_tools, read_turns
+from sft.data.turns import MOST_TURNS, answer_turn, read_tools, read_turns, unpadded
 from sft.data.values import calls_as_text, is_gap, parsed, plain, text_of
 from sft.errors import InputError
 
@@ -37,6 +37,8 @@ class RowMaker:
         where = record.where
         columns = plain(record.columns, where)
         cells = Cells(record)
+        if record.padded:
+            columns = {name: unpadded(value) for name, value in columns.items()}
         if self._columns is None:
             self._columns = choose_columns(cells, *self._keys, self._answers)
             self.description = _describe(self._columns, cells)
@@ -94,6 +96,7 @@ def _answer(column: str, cells: Cells, padded: bool) -> list[Message]:
     last = value[-1] if isinstance(value, list) and value else value
     if isinstance(last, dict) and (last.get("role") == "assistant" or last.get("from") == "gpt"):
         return read_turns(value, cells.where, padded)
+    value = unpadded(value) if padded else value
     return [answer_turn(text_of(value, cells.where), text_of(cells.get("reasoning_content"), cells.where))]
 
 

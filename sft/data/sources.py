@@ -9,7 +9,7 @@ from pathlib import Path
 from sft.data.formats.csv_files import read_csv
 from sft.data.formats.folders import files_by_split
 from sft.data.formats.json_files import read_json
-from sft.data.records import SPLITS, Part, Record
+from sft.data.records import SPLITS, Aside, Part, Record
 from sft.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def read_splits(source: str, names: Collection[str] = ()) -> dict[str, Part]:
     `SOURCE::PART` is that part alone. `names` help to find a table's header.
     """
     place, _, chosen = (source, "", "") if Path(source).exists() else source.partition("::")
-    parts = _read(place, names)
+    parts = _read(place, names) if chosen else _without_asides(place, _read(place, names))
     listed = ", ".join(map(repr, list(parts)[:20])) or "none"
     if chosen:
         alike = [name for name in parts if name.lower() == chosen.lower()]
@@ -45,6 +45,12 @@ def read_splits(source: str, names: Collection[str] = ()) -> dict[str, Part]:
         else:
             splits[meaning] = part
     return splits
+
+
+def _without_asides(place: str, parts: dict[str, Part]) -> dict[str, Part]:
+    for name in [name for name, part in parts.items() if isinstance(part, Aside)]:
+        logger.warning("%s: the sheet %r has no header that sft knows, and is not used.", place, name)
+    return {name: part for name, part in parts.items() if not isinstance(part, Aside)}
 
 
 def _read(source: str, names: Collection[str]) -> dict[str, Part]:
@@ -83,7 +89,7 @@ def _read_file(path: Path, names: Collection[str]) -> dict[str, Part]:
 
 def _shards(paths: list[Path], names: Collection[str]) -> Iterator[Record]:
     for path in paths:
-        parts = _read_file(path, names)
+        parts = _without_asides(str(path), _read_file(path, names))
         if len(parts) > 1:
             raise InputError(f"{path} has splits or sheets of its own. Name the file, not its folder.")
         for part in parts.values():

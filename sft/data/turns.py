@@ -43,7 +43,7 @@ def read_tools(value: Any, where: str, padded: bool) -> list[dict[str, Any]] | N
     tools = [tool if isinstance(tool, dict) and "function" in tool else _function(tool) for tool in tools]
     if not all(isinstance(tool["function"], dict) and tool["function"].get("name") for tool in tools):
         raise InputError(f"{where}: `tools` must list functions, each with a name. Correct or rename the column.")
-    return (_unpadded(tools) if padded else tools) or None
+    return (unpadded(tools) if padded else tools) or None
 
 
 def answer_turn(text: str, reasoning: str = "") -> Message:
@@ -106,7 +106,7 @@ def _call(given: Any, where: str, padded: bool) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise InputError(f"{where}: a tool call's `arguments` is not an object. Give each argument a name.")
     if padded and arguments is written:
-        arguments = _unpadded(arguments)
+        arguments = unpadded(arguments)
     call = _function({"name": function["name"], "arguments": arguments})
     return call | {"id": given["id"]} if given.get("id") else call
 
@@ -119,7 +119,7 @@ def _lowered(turn: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in turn.items()}
 
 
-def _unpadded(value: Any) -> Any:
+def unpadded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None}
-    return [_unpadded(item) for item in value] if isinstance(value, list) else value
+        return {key: unpadded(item) for key, item in value.items() if item is not None}
+    return [unpadded(item) for item in value] if isinstance(value, list) else value

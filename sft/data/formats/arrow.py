@@ -68,9 +68,20 @@ def _records(batches: Iterable[Any], features: Any, source: str, folder: Path | 
 def _widened(batch: Any) -> Any:
     """By way of text, or a 32-bit 0.1 would become 0.10000000149."""
     for at, field in enumerate(batch.schema):
-        if pa.types.is_float32(field.type):
-            batch = batch.set_column(at, field.name, batch.column(at).cast(pa.string()).cast(pa.float64()))
+        if (wide := _floats_as(field.type, pa.float64())) != field.type:
+            batch = batch.set_column(
+                at, field.name, batch.column(at).cast(_floats_as(field.type, pa.string())).cast(wide)
+            )
     return batch
+
+
+def _floats_as(kind: Any, wanted: Any) -> Any:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_floats_as(field.type, wanted)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        inner = _floats_as(kind.value_type, wanted)
+        return kind if inner == kind.value_type else pa.large_list(inner)
+    return wanted if pa.types.is_float32(kind) else kind
 
 
 def _value(value: Any, feature: Any) -> Any:
@@ -86,5 +97,5 @@ def _value(value: Any, feature: Any) -> Any:
     if isinstance(value, str) and isinstance(feature, datasets.Json):
         return DECODER.decode(value)
     if isinstance(value, Decimal):
-        return Number(str(value))
+        return Number(f"{value:f}")
     return str(value) if isinstance(value, datetime.date | datetime.time | datetime.timedelta) else value

@@ -1,6 +1,7 @@
 """Reading CSV and TSV. Every cell stays text, so `007` and `NA` are what they look like."""
 
 import csv
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -39,20 +40,19 @@ def _dialect(path: Path, names: Collection[str]) -> dict[str, Any]:
     separator = max("\t,;|" if ".tsv" in path.name.lower() else ",\t;|", key=merit)
     spaced = [cell.startswith(" ") for cell in header(separator)[1:]]
     dialect = {"delimiter": separator, "skipinitialspace": bool(spaced) and all(spaced)}
-    if (
-        separator == "\t"
-        and not _widths(path, **dialect)
-        and len(_widths(path, **dialect, quoting=csv.QUOTE_NONE)) == 1
-    ):
-        return dialect | {"quoting": csv.QUOTE_NONE}  # Spreadsheets quote cells of a TSV, and scripts mostly do not.
+    if separator == "\t":  # Spreadsheets quote cells of a TSV, and scripts mostly do not.
+        quoted, bare = _widths(path, **dialect), _widths(path, **dialect, quoting=csv.QUOTE_NONE)
+        # If every line is a whole row, a quote that seems to span lines is only text.
+        if len(bare) == 1 and bare.total() > quoted.total() and (not quoted or 1 not in bare):
+            return dialect | {"quoting": csv.QUOTE_NONE}
     return dialect
 
 
-def _widths(path: Path, **dialect: Any) -> set[int]:
-    """The numbers of cells that rows have. Empty if the file cannot be read in this dialect."""
+def _widths(path: Path, **dialect: Any) -> Counter[int]:
+    """How many rows have each number of cells. Empty if the file cannot be read in this dialect."""
     with suppress(InputError):
-        return {len(cells) for _, cells in _grid(path, **dialect) if filled(cells)}
-    return set()
+        return Counter(len(cells) for _, cells in _grid(path, **dialect) if filled(cells))
+    return Counter()
 
 
 def _grid(path: Path, **dialect: Any) -> Iterator[Line]:

@@ -11,6 +11,11 @@ from sft.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_NUMBER = re.compile(
+    r"(?P<kept>(?<![a-z])(v|ver|version|rev|fold|seed|run)[ _-]?\d+|\(\d+\))|\d+(-[0-9a-f]{16})?", re.I
+)
+"""A shard's number, unless it is that of a version, a fold or a copy."""
+
 
 def files_by_split(folder: Path, is_data: Callable[[Path], bool]) -> dict[str, list[Path]]:
     """A file's split is a word of its name or its subfolder's: `train.csv`, `data/test-00001.parquet`, `dev/a.json`."""
@@ -27,10 +32,12 @@ def files_by_split(folder: Path, is_data: Callable[[Path], bool]) -> dict[str, l
     if not found and not unnamed:
         raise InputError(f"{folder} holds no data files. Name a file, or a folder with train and test files.")
     for paths in found.values() or [unnamed]:
-        if len({re.sub(r"\d+(-[0-9a-f]{16})?", "", str(path.relative_to(folder))) for path in paths}) > 1:
+        if len({(path.parent, _NUMBER.sub(r"\g<kept>", path.name)) for path in paths}) > 1:
             raise InputError(
                 f"{folder} holds files that are not shards of one split: {_listed(paths, folder)}. Name one."
             )
+        if len(paths) > 1:
+            logger.info("%s: %d files are read as one split: %s.", folder, len(paths), _listed(paths, folder))
     return found or {"train": unnamed}
 
 

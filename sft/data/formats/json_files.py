@@ -31,6 +31,7 @@ def read_json(path: Path) -> dict[str, Part]:
             return {name: partial(_under, path, name) for name in wrappers}
         if only_objects:
             return {"train": partial(_whole, path)}
+        return {"train": partial(_lone, path)}
     return {"train": partial(_lines, path)}
 
 
@@ -47,6 +48,14 @@ def _lines(path: Path) -> Iterator[Record]:
     stream = JsonStream(path)
     while stream.peek():
         yield Record(stream.where, stream.value(), path.parent)
+
+
+def _lone(path: Path) -> Iterator[Record]:
+    for record in _lines(path):
+        lengths = {len(value) if isinstance(value, list) else 0 for value in record.columns.values()}
+        if len(record.columns) > 1 and len(lengths) == 1 and min(lengths) > 1:
+            raise InputError(f"{path} holds a list for each column. Save it as a list of rows, or one object a line.")
+        yield record
 
 
 def _whole(path: Path) -> Iterator[Record]:

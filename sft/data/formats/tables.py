@@ -27,7 +27,10 @@ def filled(cells: Sequence[str]) -> int:
 
 def find_header(top: Sequence[Sequence[str]], names: Collection[str]) -> int:
     """The header's index: the first row with the most of `names`, else the first that is wider than a title."""
-    return max(range(len(top)), key=lambda at: (min(known_names(top[at], names), 2), filled(top[at]) > 1, -at))
+    best = max(range(len(top)), key=lambda at: (min(known_names(top[at], names), 2), filled(top[at]) > 1, -at))
+    # A row of data may happen to hold such names, and then an earlier row is as wide.
+    as_wide = [at for at in range(best) if filled(top[at]) >= max(filled(top[best]), 2)]
+    return next((at for at in as_wide if known_names(top[at], names) or known_names(top[best], names) < 2), best)
 
 
 def table_records(lines: Iterator[Line], names: Collection[str], path: Path) -> Iterator[Record]:

@@ -1,6 +1,7 @@
 """Reading xlsx. A cell becomes the text that the sheet shows."""
 
 import datetime
+import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -15,12 +16,16 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from sft.data.formats.tables import HEADER_WITHIN, Line, known_names, table_records
-from sft.data.records import SPLITS, Part, Record
+from sft.data.records import SPLITS, Aside, Part, Record
 from sft.errors import InputError, one_line
+
+logger = logging.getLogger(__name__)
 
 LARGEST_WORKBOOK = 1 << 30
 """In bytes, unpacked. A workbook's texts are one table, which is read whole."""
 
+_MERGED = re.compile(r'<mergeCell ref="([A-Z]+(\d+):[A-Z]+(\d+))"')
+_UNCALCULATED = re.compile(r'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>')
 _DIGITS = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(\.(?P<decimals>0+))?(?P<percent>%)?")
 
 
@@ -36,12 +41,34 @@ def read_workbook(path: Path, names: Collection[str]) -> dict[str, Part]:
         for title in used
         if title.strip().lower() in SPLITS or any(known_names(cells, names) for cells in tops[title])
     ]
-    return {title: partial(_records, path, title, names) for title in known or used}
+    parts = {title: partial(_records, path, title, names) for title in used}
+    return {title: Aside(part) if known and title not in known else part for title, part in parts.items()}
 
 
 def _records(path: Path, title: str, names: Collection[str]) -> Iterator[Record]:
     with _opened(path) as book:
-        yield from table_records(_grid(book[title], path), names, path)
+        # openpyxl tells of neither while it streams a sheet.
+        with book[title]._get_source() as source:
+            markup = source.read().decode()
+        if cell := _UNCALCULATED.search(markup):
+            logger.warning(
+                "%s, %s: formulas such as %s's have no stored result and count as empty. Save it from a spreadsheet.",
+                *(path, title, cell[1]),
+            )
+        merged = [(int(top), int(bottom), cells) for cells, top, bottom in _MERGED.findall(markup) if top != bottom]
+        del markup
+        yield from table_records(_unmerged(_grid(book[title], path), merged), names, path)
+
+
+def _unmerged(lines: Iterator[Line], merged: list[tuple[int, int, str]]) -> Iterator[Line]:
+    """Only the first row of a merged range holds its text. A title has no other cells beside it."""
+    reach = {top: (bottom, cells) for top, bottom, cells in sorted(merged)}
+    until = (0, "")
+    for number, (where, cells) in enumerate(lines, 1):
+        if number <= until[0] and any(cells):
+            raise InputError(f"{where} shares the merged cells {until[1]}. Unmerge them, and fill in every row.")
+        until = max(until, reach.get(number, until))
+        yield where, cells
 
 
 @contextmanager
