@@ -101,11 +101,15 @@ def transformers_continuous(model, exam, renderer, run):
         greedy = GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=-1, pad_token_id=0)
         with without_cudnn():
             outputs = model.generate_batch(
-                prompts[:128], greedy, ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=4096)
+                prompts[:128],
+                greedy,
+                ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=4096),
+                persistent_manager=True,
             )
         return sum(len(output.generated_tokens) for output in outputs.values())
 
     yield timed(answer)
+    model.destroy_cached_continuous_batching_manager()
 
 
 def timed(answer):

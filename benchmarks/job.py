@@ -75,11 +75,12 @@ def by_the_usual_script(folder, run, steps, train, exam, renderer):
     watch.lap("swap")
     size = plan_swap("park_all", Footprint.of(model, None, 2), exam, free_gpu(), 0).engine
     words = [*serve_flags(size, "bfloat16", sleeps=True, remote_code=False, user=[]), "--load-format", "auto"]
+    print(watch.seconds, clock.seconds(), file=sys.stderr)
     del ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"]
     engine = Vllm(ChildProcesses(), Launch(run.exchange, words, run.logs / "vllm.log", 0), 300)
     try:
         watch.lap("start_vllm")
-        engine.generate(Questions(exam.prompts, exam.limits, stop_ids=[]))
+        engine.generate(Questions(exam.prompts, exam.limits, renderer.stop_ids))
         watch.lap("answers")
     finally:
         engine.stop()

@@ -10,7 +10,7 @@ from setting import load_gsm8k, parser, random_model
 from torch.profiler import ProfilerActivity, profile
 from trainers import USUAL_SCRIPT, Clock, sft_trainer, stock_trainer
 
-from sft.data.examples import training_columns
+from sft.data.examples import NO_LOSS, training_columns
 from sft.run.log import progress_on_stderr
 
 FUSED = {"optim": "adamw_torch_fused"}
@@ -45,7 +45,10 @@ def measure(way, flags, columns, tokenizer):
     if "packed" in way:
         tokens = 4 * statistics.fmean(map(len, trainer.train_dataset["input_ids"]))
         result["tokens_a_second"] = round(tokens / result["mean_s"])
-        result["model_tflops"] = round(6 * model.num_parameters() * tokens / result["mean_s"] / 1e12)
+        # The head counts only for tokens with loss, and attention not at all.
+        targets = 4 * statistics.fmean(len(pack) - pack.count(NO_LOSS) for pack in trainer.train_dataset["labels"])
+        work = model.num_parameters(exclude_embeddings=True) * tokens + model.lm_head.weight.numel() * targets
+        result["model_tflops"] = round(6 * work / result["mean_s"] / 1e12)
     if flags.profile and way in ("sft", "sft_packed"):
         show_kernels(trainer)
     return result

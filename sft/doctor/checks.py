@@ -39,7 +39,7 @@ def before_training(
     settings: Settings, description: ModelDescription, execution: Execution, place: Place | None, exchange: Path
 ) -> None:
     """Call with the run folder claimed, before the weights load. The first failure is an `InputError`."""
-    _heed(_quick(settings, Sizes.given(execution.footprint, description)))
+    _heed(_quick(settings, Sizes.given(execution.footprint, description, execution.parked)))
     if isinstance(place, Siblings):
         place.prepare(exchange)
         _heed(check_image(place))

@@ -26,6 +26,8 @@ class Sizes:
     published: int
     """The weights in the dtype that they are downloaded in."""
     hub_id: str | None
+    parked: int = 0
+    """Known only once the rows are."""
 
     @classmethod
     def of(cls, settings: Settings, description: ModelDescription, optim: str) -> "Sizes":
@@ -34,11 +36,11 @@ class Sizes:
         return cls.given(Footprint.of(model, optim, dtype.itemsize, quantized=bool(settings.qlora)), description)
 
     @classmethod
-    def given(cls, footprint: Footprint, description: ModelDescription) -> "Sizes":
+    def given(cls, footprint: Footprint, description: ModelDescription, parked: int = 0) -> "Sizes":
         dtype, whole = training_dtype(), footprint.engine_weights
         published = whole * (description.config.dtype or dtype).itemsize // dtype.itemsize
         hub_id = None if Path(description.base).is_dir() else description.base
-        return cls(footprint.weights, footprint.gradients, footprint.optimizer, whole, published, hub_id)
+        return cls(footprint.weights, footprint.gradients, footprint.optimizer, whole, published, hub_id, parked)
 
     def disk(self, keep_checkpoints: int) -> Need:
         checkpoint = self.trained + self.optimizer
@@ -47,6 +49,6 @@ class Sizes:
 
     def ram(self, on_gpu: bool) -> Need:
         state = self.weights + self.optimizer
-        if on_gpu:  # Whether anything is parked is only known once the model is on the GPU.
-            return Need(0, state + _PROGRAM)
+        if on_gpu:
+            return Need(self.parked, state + _PROGRAM)
         return Need(self.weights + self.trained, state + self.trained + _PROGRAM)

@@ -51,10 +51,13 @@ class Execution:
         return self.swap is not None and self.swap.mode == "park_nothing" and extra <= sizes.optimizer
 
     @property
-    def ram_to_pin(self) -> int:
+    def parked(self) -> int:
         sizes, mode = self.footprint, self.swap.mode if self.swap else "park_nothing"
-        parked = {"park_nothing": 0, "park_optimizer": sizes.optimizer}.get(mode, sizes.weights + sizes.optimizer)
-        size = parked + self.saves_in_background * (sizes.weights + sizes.optimizer)
+        return {"park_nothing": 0, "park_optimizer": sizes.optimizer}.get(mode, sizes.weights + sizes.optimizer)
+
+    @property
+    def ram_to_pin(self) -> int:
+        size = self.parked + self.saves_in_background * (self.footprint.weights + self.footprint.optimizer)
         return size and size + _PADDING
 
     def describe_step(self) -> str:

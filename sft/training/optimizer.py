@@ -7,11 +7,13 @@ from transformers.trainer import OPTIMIZER_NAME
 
 from sft.errors import InputError
 from sft.run.folder import RunFolder
+from sft.run.integrity import is_resumable
 from sft.settings import Settings
 from sft.training.model import training_dtype
 
 COMPENSATED = "compensated AdamW"
 PORTABLE = "adamw_8bit"
+_LOOSEST_CLIP = 100
 
 
 def optimizer_name(settings: Settings) -> str:
@@ -19,19 +21,25 @@ def optimizer_name(settings: Settings) -> str:
     given = settings.trainer
     if "optim" in given or "optim_args" in given:
         return str(given.get("optim", PORTABLE))
-    suits = training_dtype() == torch.bfloat16 and float(given.get("max_grad_norm", 1)) > 0
+    suits = training_dtype() == torch.bfloat16 and _clips(given.get("max_grad_norm", 1))
     run = RunFolder(settings.run_path)
-    if not (steps := run.checkpoints()):
+    newest = next(filter(is_resumable, map(run.checkpoint, reversed(run.checkpoints()))), None)
+    if newest is None:
         return COMPENSATED if suits else PORTABLE
-    try:
-        saved = torch.load(run.checkpoint(steps[-1]) / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
-    except (OSError, RuntimeError):  # Resuming says what is wrong with it.
-        return COMPENSATED if suits else PORTABLE
+    saved = torch.load(newest / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
     if "master_bytewidth" not in saved["param_groups"][0]:
         return PORTABLE
     if not suits:
         raise InputError(f"The optimizer of {run.path} needs a GPU with bf16. Resume it on one.")
     return COMPENSATED
+
+
+def _clips(limit: Any) -> bool:
+    """The compensated optimizer magnifies gradients by as much as the limit leaves room for."""
+    try:
+        return 0 < float(limit) <= _LOOSEST_CLIP
+    except (TypeError, ValueError):  # The recipe refuses it.
+        return False
 
 
 def optimizer_for_trainer(name: str, arguments: Any) -> tuple[type, dict[str, Any]] | None:

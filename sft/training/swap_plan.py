@@ -122,7 +122,8 @@ def plan_swap(
                 waking = max(waking, weights + size.cache_bytes + _sampling(size.sequences, model))
             return Plan(way.mode, reason, size, bucket, way.graphs > 0, way.in_turns, waking)
         shortfall = min(shortfall, max(-spare, way.cache - size.cache_bytes))
-    remedy = "Lower --max_new_tokens" if wanted in ("auto", "cold") else "Leave out --swap"
+    remedy = "Lower --max_new_tokens" if shortfall < demand.least - _SMALLEST_CACHE else "Take a smaller model"
+    remedy = remedy if wanted in ("auto", "cold") else "Leave out --swap"
     raise InputError(
         f"vLLM needs {shortfall / GIB:.1f} GiB more than the {gpu.ours / GIB:.1f} GiB that this GPU has free. "
         f"{remedy}, free the GPU, or use --engine transformers."

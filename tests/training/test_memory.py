@@ -66,7 +66,7 @@ def test_the_flag_overrides_the_choice_and_what_cannot_fit_is_refused():
     assert plan(sizes(), 79, "park_all").mode == "park_all"
     with pytest.raises(InputError, match="Leave out --swap"):
         plan(sizes(), 31, "park_nothing")
-    with pytest.raises(InputError, match="--engine transformers"):
+    with pytest.raises(InputError, match="smaller model, free the GPU, or use --engine transformers"):
         plan(sizes(large=True, qlora=True), 20)
 
 

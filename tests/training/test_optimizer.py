@@ -14,7 +14,8 @@ def chosen(monkeypatch, folder, dtype, saved=None, **trainer):
     if saved is not None:
         (folder / "checkpoint-2").mkdir(exist_ok=True)
         torch.save({"param_groups": [saved]}, folder / "checkpoint-2/optimizer.pt")
-        monkeypatch.setattr(choice.RunFolder, "checkpoints", lambda self: [2])
+        (folder / "checkpoint-4").mkdir(exist_ok=True)
+        monkeypatch.setattr(choice, "is_resumable", lambda path: path.name == "checkpoint-2")
     return choice.optimizer_name(Settings(model="m", dataset="d", output_dir=folder, trainer=trainer))
 
 
@@ -22,7 +23,8 @@ def test_bf16_is_compensated_unless_the_user_chooses_or_turns_clipping_off(monke
     assert chosen(monkeypatch, tmp_path, torch.bfloat16) == choice.COMPENSATED
     assert chosen(monkeypatch, tmp_path, torch.float32) == "adamw_8bit"
     assert chosen(monkeypatch, tmp_path, torch.bfloat16, optim="sgd") == "sgd"
-    assert chosen(monkeypatch, tmp_path, torch.bfloat16, max_grad_norm=0) == "adamw_8bit"
+    for limit in (0, "1e6", float("inf")):
+        assert chosen(monkeypatch, tmp_path, torch.bfloat16, max_grad_norm=limit) == "adamw_8bit"
 
 
 def test_a_resumed_run_keeps_its_optimizer_on_another_device(monkeypatch, tmp_path):
