@@ -1,7 +1,8 @@
 """The score functions that `--score` knows by name. Each imports its library only when it is called."""
 
 from sft.scoring.builtin.choices import choice
-from sft.scoring.builtin.numbers import math, number
+from sft.scoring.builtin.formulas import math
+from sft.scoring.builtin.numbers import number
 from sft.scoring.builtin.overlap import bleu, chrf, rouge
 from sft.scoring.builtin.structures import json_fields
 from sft.scoring.builtin.text import contains, exact, f1

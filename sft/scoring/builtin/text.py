@@ -7,10 +7,13 @@ import regex
 
 from sft.scoring.results import Scores
 
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_SPACED = rf"[\w--{_UNSPACED}]"
-_WORD = regex.compile(rf"{_UNSPACED}|{_SPACED}+", regex.V1)
-_SPACED_LETTER = regex.compile(_SPACED, regex.V1)
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_SPACED = rf"[\w--{UNSPACED}]"
+_WORD = regex.compile(rf"{UNSPACED}|{_SPACED}+", regex.V1)
+_INSIDE_A_WORD = regex.compile(rf"(?<={_SPACED}){_SPACED}", regex.V1)
+_DASH = r"[-\u2013\u2212]"
+_INSIDE_A_NUMBER = regex.compile(rf"(?<=\d)(?:[.,/:^]|{_DASH})\d|(?<=\d(?:[.,/:^]|{_DASH}))\d")
+_AFTER_A_SIGN = regex.compile(rf"(?<=(?<![\w)]|{_DASH}){_DASH}\p{{Sc}}?)[\p{{Sc}}.]?\d|(?<=(?<![\w.])\.)\d")
 
 
 def folded(text: str) -> str:
@@ -23,21 +26,15 @@ def words(text: str) -> list[str]:
 
 
 def places_of(phrase: str, text: str) -> list[int]:
-    """Where the phrase stands whole: `4` is in neither `42` nor `4.5`, and `no` is not in `not`."""
+    """Where the phrase stands whole: `4` is not in `42`, `4.5`, `-4` or `3/4`, and `no` is not in `not`."""
     places, start = [], text.find(phrase)
     while start >= 0:
-        end = start + len(phrase)
-        if not _runs_on(phrase[:1], text[max(0, start - 2) : start][::-1]) and not _runs_on(
-            phrase[-1:], text[end : end + 2]
-        ):
+        ends = start, start + len(phrase)
+        runs_on = any(inside.match(text, at) for inside in (_INSIDE_A_WORD, _INSIDE_A_NUMBER) for at in ends)
+        if not runs_on and not _AFTER_A_SIGN.match(text, start):
             places.append(start)
         start = text.find(phrase, start + 1)
     return places
-
-
-def _runs_on(edge: str, beyond: str) -> bool:
-    in_a_number = edge.isdigit() and beyond[:1] in (".", ",") and beyond[1:].isdigit()
-    return in_a_number or bool(_SPACED_LETTER.match(edge) and _SPACED_LETTER.match(beyond))
 
 
 def exact(predictions: list[str], references: list[str]) -> dict[str, Scores]:
