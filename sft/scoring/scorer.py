@@ -85,6 +85,9 @@ class Scorer:
         return scorer
 
     def _grade(self, attempts: Sequence[Attempt], trial: bool) -> Grades:
+        for function in self.several.values() or [self.function]:
+            if check := getattr(function, "sft_check", None):  # Unlike the function, it sees all sets at once.
+                check([without_reasoning(attempt.reference) for attempt in attempts])
         places: dict[str, list[int]] = {}
         for place, attempt in enumerate(attempts):
             places.setdefault(attempt.set, []).append(place)

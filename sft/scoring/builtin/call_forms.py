@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,8 +13,6 @@ from sft.scoring.builtin.structures import STRICT
 Call = tuple[str, Any]
 
 UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
-ATTEMPT = re.compile(r"<\|?tool_call|\[TOOL_CALLS\]|<function[=_]|to=functions\.|tool\u2581call|invoke name=")
-"""The start of a call, whether or not the rest can be read."""
 
 _NAME = r"([\w.-]+)"
 _BEFORE_JSON = re.compile(
@@ -31,6 +30,27 @@ _TAGGED = [
 _GEMMA = re.compile(rf"call:{_NAME}(\{{.*\}})", re.DOTALL)
 _ARGUMENTS = ("arguments", "parameters", "args")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
+_QUOTED_ARGUMENTS = re.compile(r"""(?<="arguments":)\s*'(\{.*?\})'(?=\s*\})""", re.DOTALL)  # Glaive
+_AROUND_PYTHON = r"(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end\|>|</fun|\Z)"
+_FENCE = r"```(?:\w*\n)?(.*?)```"
+
+_STARTS = [
+    r"<\|?tool_call(?:>|_start|_begin)",
+    r"\[TOOL_CALLS\]",
+    r"<function=",
+    r"<function_?calls?>",
+    r"to=functions\.",
+    r"tool\u2581call\u2581begin",
+    r"invoke name=",
+    r"""["']arguments["']\s*:""",
+    r"""["'](?:name|tool|tool_name|function)["']\s*:\s*["'][\w.-]+["']\s*,\s*["'](?:arg|param)""",
+]
+"""Each of these is written at most once for a call, whether or not the rest can be read."""
+_ATTEMPT = re.compile(
+    r"<\|?tool_call|<function_|tool\u2581call"
+    r"|\A\s*(?:```\w*\s+)?(?:\[\s*[A-Za-z_][\w.-]*\(|[\w.-]+\(\s*\w+\s*=)"
+    r"|\A\s*[A-Za-z_][\w.-]*\([^()]*\)\s*\Z"
+)
 
 
 class Untyped(str):
@@ -38,22 +58,36 @@ class Untyped(str):
 
 
 def calls_in(text: str) -> list[Call]:
-    for form in (_tagged, _named_json, _gemma, _python, _json):
-        with suppress(*UNREADABLE):
+    for form in (_tagged, _named_json, _gemma, _python, _json, _fenced_python):
+        # Python warns of what it finds odd in a text that it parses.
+        with suppress(*UNREADABLE), warnings.catch_warnings(action="ignore"):
             if calls := list(form(text)):
                 return calls
     return []
 
 
+def is_botched(text: str, calls: list[Call]) -> bool:
+    """Whether the text begins a call that is not among those read from it. An argument may quote a beginning."""
+    quoted = repr([arguments for _, arguments in calls])
+    begun = max(len(re.findall(start, text)) - len(re.findall(start, quoted)) for start in _STARTS)
+    return begun > len(calls) or (not calls and bool(_ATTEMPT.search(text)))
+
+
 def _json(text: str) -> Iterator[Call]:
-    end = 0
-    for start in re.finditer(rf'\{{\s*"(?:name|{"|".join(_ARGUMENTS)})"', text):
+    end, text = 0, _QUOTED_ARGUMENTS.sub(r"\1", text)
+    for start in re.finditer(r'\{\s*"', text):
         if start.start() >= end:
             with suppress(ValueError):
-                call, end = STRICT.raw_decode(text, start.start())
-                key = next((key for key in _ARGUMENTS if key in call), None)
-                if key and isinstance(call.get("name"), str):
-                    yield call["name"], STRICT.decode(call[key]) if isinstance(call[key], str) else call[key]
+                value, after = STRICT.raw_decode(text, start.start())
+                yield _as_call(value)
+                end = after
+
+
+def _as_call(value: dict[str, Any]) -> Call:
+    key = next((key for key in _ARGUMENTS if key in value), None)
+    if key is None or not isinstance(value.get("name"), str):
+        raise ValueError("not a call")
+    return value["name"], STRICT.decode(value[key]) if isinstance(value[key], str) else value[key]
 
 
 def _named_json(text: str) -> Iterator[Call]:
@@ -79,13 +113,27 @@ def _gemma(text: str) -> Iterator[Call]:
 
 
 def _python(text: str) -> Iterator[Call]:
-    """A list of calls, or one a line."""
-    marked = re.search(r"(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end\|>|</fun|\Z)", text, re.S)
-    source = (marked[1] if marked else text).strip()
-    if marked or (source.startswith("[") and source.endswith(")]")):
-        for node in ast.walk(_WithJsonWords().visit(ast.parse(source))):
-            if isinstance(node, ast.Call) and not node.args:
-                yield ast.unparse(node.func), {word.arg: ast.literal_eval(word.value) for word in node.keywords}
+    """A list of calls, or one a line, with nothing else in the text or between their tags."""
+    for source in re.findall(_AROUND_PYTHON, text, re.DOTALL) or [text]:
+        with suppress(ValueError):
+            STRICT.decode(source)
+            return  # JSON is often Python too, but its escapes mean other things.
+        for line in _WithJsonWords().visit(ast.parse(source.strip().strip("`"))).body:
+            value = line.value if isinstance(line, ast.Expr) else line
+            yield from map(_python_call, value.elts if isinstance(value, ast.List | ast.Tuple) else [value])
+
+
+def _fenced_python(text: str) -> Iterator[Call]:
+    for source in re.findall(_FENCE, text, re.DOTALL):
+        yield from _python(source)
+
+
+def _python_call(node: ast.expr) -> Call:
+    if isinstance(node, ast.Dict):
+        return _as_call(ast.literal_eval(node))
+    if not isinstance(node, ast.Call) or node.args:
+        raise ValueError("not a call with named arguments")
+    return ast.unparse(node.func).replace(" ", ""), {word.arg: ast.literal_eval(word.value) for word in node.keywords}
 
 
 class _WithJsonWords(ast.NodeTransformer):

@@ -5,7 +5,8 @@ from typing import Any
 
 import regex
 
-from sft.scoring.builtin.text import words
+from sft.errors import ScorerError
+from sft.scoring.builtin.text import UNSPACED, words
 from sft.scoring.results import Measure, Scores
 
 
@@ -22,9 +23,10 @@ def rouge(predictions: list[str], references: list[str]) -> dict[str, Scores]:
 def bleu(predictions: list[str], references: list[str]) -> dict[str, Measure]:
     from sacrebleu.metrics.bleu import BLEU
 
-    text = "".join(references)
-    tokenize = "zh" if 4 * len(regex.findall(r"\p{Han}", text)) > len(text) else "13a"
+    tokenize = _tokenizer_for("".join(references))
     whole, single = BLEU(tokenize=tokenize, force=True), BLEU(tokenize=tokenize, effective_order=True)
+    if all(len(whole.tokenizer(reference).split()) < whole.max_ngram_order for reference in references):
+        raise ScorerError("no reference has 4 words, so BLEU would give even perfect answers 0. Use --score chrf")
     return _corpus(whole, single, predictions, references)
 
 
@@ -32,6 +34,14 @@ def chrf(predictions: list[str], references: list[str]) -> dict[str, Measure]:
     from sacrebleu.metrics.chrf import CHRF
 
     return _corpus(CHRF(), CHRF(), predictions, references)
+
+
+def _tokenizer_for(text: str) -> str:
+    """sacreBLEU's `zh` parts the characters of Chinese, and of no other script that has no spaces."""
+    unspaced, han = len(regex.findall(UNSPACED, text)), len(regex.findall(r"\p{Han}", text))
+    if 4 * unspaced <= len(text):
+        return "13a"
+    return "zh" if han > 0.95 * unspaced else "char"
 
 
 def _corpus(whole: Any, single: Any, predictions: list[str], references: list[str]) -> dict[str, Measure]:

@@ -4,23 +4,37 @@ import ast
 from contextlib import suppress
 from typing import Any
 
-from sft.scoring.builtin.call_forms import ATTEMPT, UNREADABLE, Call, Untyped, calls_in
+from sft.errors import ScorerError
+from sft.scoring.builtin.call_forms import UNREADABLE, Call, Untyped, calls_in, is_botched
 from sft.scoring.builtin.structures import STRICT, fields_of
-from sft.scoring.results import Scores
+from sft.scoring.results import BadReference, Scores
+
+_EXAMPLE = '{"name": "f", "arguments": {"a": 1}} or f(a=1)'
 
 
 def tool_call(predictions: list[str], references: list[str]) -> dict[str, Scores]:
     """The order of the calls is free. Where the reference calls nothing, any answer that calls nothing is right."""
     right, named = [], []
-    for prediction, reference in zip(predictions, references, strict=True):
+    for index, (prediction, reference) in enumerate(zip(predictions, references, strict=True)):
         given, wanted = calls_in(prediction), calls_in(reference)
-        is_botched = not given and bool(ATTEMPT.search(prediction))
-        named.append(not is_botched and sorted(name for name, _ in given) == sorted(name for name, _ in wanted))
+        if is_botched(reference, wanted):
+            raise BadReference(index, f"its reference holds a call that cannot be read as one like {_EXAMPLE}")
+        same_tools = sorted(name for name, _ in given) == sorted(name for name, _ in wanted)
+        named.append(same_tools and not is_botched(prediction, given))
         for call in wanted:
             if (at := next((at for at, other in enumerate(given) if _same(other, call)), None)) is not None:
                 del given[at]
         right.append(named[-1] and not given)
     return {"final": right, "name": named}
+
+
+def _refuse_without_calls(references: list[str]) -> None:
+    """Calls in an unknown form look like plain text, against which any plain text is right."""
+    if not any(calls_in(reference) or is_botched(reference, []) for reference in references):
+        raise ScorerError(f"no reference holds a tool call like {_EXAMPLE}. Write them so, or change --score")
+
+
+tool_call.sft_check = _refuse_without_calls  # type: ignore[attr-defined]
 
 
 def _same(given: Call, wanted: Call) -> bool:
