@@ -31,7 +31,10 @@ def test_an_answer_is_judged_once_for_each_rubric(judge, tmp_path):
     assert "Be {polite}." in judge.requests[2]["body"]["messages"][0]["content"]
 
 
-@pytest.mark.parametrize("stumble", [429, 500, 400, "Fine.", "Score: 11", "It says Score: 10, and is wrong."])
+@pytest.mark.parametrize(
+    "stumble",
+    [429, 500, 400, "Fine.", "Score: 10.5", "Score: 11", "Score: 4 out of 5", "It says Score: 10, and is wrong."],
+)
 def test_a_stumble_is_tried_again(judge, stumble):
     judge.verdict = lambda case, body: stumble if len(judge.requests) == 1 else "**Score:** 7/10"
     assert judge.scorer().score(["a"], ["a"])["final"] == 0.7
@@ -74,3 +77,21 @@ def test_a_run_outlives_its_judge_keeps_its_key_secret_and_is_scored_later(judge
     assert cli.run(["eval", str(folder)]) == 0
     assert tiny.evaluation(folder, 0)["metrics"] == {"final": pytest.approx(0.2), "judged": 1}
     assert (folder / "best/config.json").exists()
+
+
+def test_nothing_that_the_environment_holds_for_openai_is_sent(judge, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nAuthorization: Bearer private")
+    judge.scorer().score(["a"], ["a"])
+    assert judge.requests[0]["key"] == f"Bearer {KEY}"
+    assert "private" not in judge.requests[0]["headers"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "mark"),
+    [("Score: 10.0", 1), ("Score: 8 out of 10", 0.8), ("Score: **8**/10.", 0.8), ("```\nScore: 8\n```", 0.8)],
+)
+def test_a_mark_is_read_however_it_is_written(judge, verdict, mark):
+    judge.verdict = lambda case, body: verdict
+    assert judge.scorer().score(["a"], ["a"])["final"] == mark

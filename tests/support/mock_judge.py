@@ -13,7 +13,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         case = json.loads(body["messages"][1]["content"])
-        self.server.requests.append({"key": self.headers["Authorization"], "body": body, **case})
+        self.server.requests.append(
+            {"key": self.headers["Authorization"], "headers": str(self.headers), "body": body, **case}
+        )
         verdict = self.server.verdict(case, body)
         if isinstance(verdict, int):  # Like OpenAI's own, an error quotes the key.
             status, content = verdict, {"error": {"message": f"Refused: {self.headers['Authorization']}"}}
