@@ -127,14 +127,23 @@ def _call(function: ScoreFunction, attempts: Sequence[Attempt], trial: bool) -> 
         function = getattr(function, "sft_trial", function)
     owners = [attempt for attempt in attempts for _ in attempt.samples]
     predictions = [without_reasoning(sample) for attempt in attempts for sample in attempt.samples]
+    references = [without_reasoning(owner.reference) for owner in owners]
     extras: dict[str, Callable[[Attempt], Any]] = {
         "rows": lambda attempt: copy.deepcopy(attempt.columns),
         "prompts": lambda attempt: attempt.prompt,
     }
     try:
-        wanted = list(inspect.signature(function).parameters)[2:]
+        parameters = inspect.signature(function).parameters
+        names = list(parameters)
+        by_name = {"predictions", "references"} <= {n for n, p in parameters.items() if p.kind != p.POSITIONAL_ONLY}
+        wanted = names if by_name else names[2:]
         asked = {name: list(map(extra, owners)) for name, extra in extras.items() if name in wanted}
-        result = function(predictions, [without_reasoning(owner.reference) for owner in owners], **asked)
+        if by_name:
+            result = function(predictions=predictions, references=references, **asked)
+        elif names[:1] == ["references"] or names[1:2] == ["predictions"]:
+            result = function(references, predictions, **asked)
+        else:
+            result = function(predictions, references, **asked)
     except BadReference as error:
         raise ScorerError(f"{owners[error.index].where}: {error}. Correct the row, or change --score") from None
     except ScorerError:
