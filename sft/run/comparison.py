@@ -58,7 +58,10 @@ def compare(new: Standing, old: Standing, selection: Selection, tries: int = 1) 
         reason = "they share no rows" if new.rows and old.rows else "that takes a score for each row, as a list"
         return Verdict("unknown", f"{subject} cannot be tested against {old.name}.", f"{figures}; {reason}.")
     sign = -1 if selection.lower_is_better else 1
-    change = paired_difference([old.rows[key][1] for key in shared], [new.rows[key][1] for key in shared])
+    is_share = not selection.metric.endswith("loss") and all(
+        0 <= side.rows[key][0] <= 1 for side in (old, new) for key in shared
+    )
+    change = paired_difference([old.rows[key][1] for key in shared], [new.rows[key][1] for key in shared], is_share)
     moves = [sign * (new.rows[key][0] - old.rows[key][0]) for key in shared]
     scope = "" if len(shared) == len(new.rows) == len(old.rows) else " on the rows that both scored"
     evidence = (
@@ -66,7 +69,10 @@ def compare(new: Standing, old: Standing, selection: Selection, tries: int = 1) 
         f"Of {len(shared):,} rows, {sum(m > 0 for m in moves):,} got better and {sum(m < 0 for m in moves):,} worse."
     )
     if not change.is_clear(tries):
-        evidence += f" The best of {tries} steps can lead by that much through luck." if change.is_clear() else ""
+        if change.is_clear():
+            evidence += f" The best of {tries} steps can lead by that much through luck."
+        elif change.low > 0 or change.high < 0:
+            evidence += f" So few rows can fall that way through luck (p = {change.luck:.3f})."
         return Verdict("unclear", f"{subject} and {old.name} are too close to call.", evidence)
     kind = "better" if sign * change.mean > 0 else "worse"
     return Verdict(kind, f"{subject} is {kind} than {old.name}, by more than noise.", evidence)

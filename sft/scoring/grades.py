@@ -1,7 +1,7 @@
 """From the scores of single answers to those of rows, of sets, and of all sets together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from sft.errors import ScorerError
@@ -48,7 +48,8 @@ def held_out_loss(losses: Sequence[tuple[float, int]]) -> Measure:
     """The mean over tokens, as in training, from each row's sum and count."""
     total, tokens = (sum(column) for column in zip(*losses, strict=True))
     without_each = [(total - loss) / (tokens - count or 1) for loss, count in losses]
-    return Measure.jackknifed(total / tokens, [loss / count for loss, count in losses], without_each)
+    measure = Measure.jackknifed(total / tokens, [loss / count for loss, count in losses], without_each)
+    return replace(measure, is_loss=True)
 
 
 def combined(measures: Mapping[str, Mapping[str, Measure]], places: Mapping[str, Sequence[int]]) -> Grades:
@@ -81,11 +82,14 @@ def _pooled(parts: Sequence[tuple[Measure, Sequence[int]]], count: int) -> Measu
 
     weights = [len(known(measure.scores) if measure.scores else places) for measure, places in parts]
     value = fmean([measure.value for measure, _ in parts], weights) if len(parts) > 1 else parts[0][0].value
-    return Measure(value, in_place("scores"), in_place("pseudovalues"))
+    return Measure(value, in_place("scores"), in_place("pseudovalues"), parts[0][0].is_loss)
 
 
 def _interval(measure: Measure) -> tuple[float, float] | None:
     if measure.scores is None:
         return None
-    is_share = all(0 <= score <= 1 for score in known(measure.scores))
-    return interval(known(measure.pseudovalues or measure.scores), is_share)
+    values = known(measure.pseudovalues or measure.scores)
+    if measure.is_loss:
+        bounds = interval(values, is_share=False)
+        return bounds and (max(bounds[0], 0), bounds[1])
+    return interval(values, is_share=all(0 <= score <= 1 for score in known(measure.scores)))

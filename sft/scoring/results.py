@@ -28,6 +28,8 @@ class Measure:
     scores: Scores | None = None
     pseudovalues: Scores | None = None
     """For a value that is not the mean of its scores: the jackknife's stand-ins, of which it is."""
+    is_loss: bool = False
+    """A loss has no upper bound, even where every row's happens to be below 1."""
 
     @classmethod
     def mean_of(cls, scores: Scores) -> "Measure":

@@ -26,18 +26,34 @@ class Difference:
     mean: float
     low: float
     high: float
+    errors: float
+    """How many standard errors lie between zero and the interval's centre."""
+    luck: float
+    """The least p-value that an exact test could give. With few rows, the normal curve promises less than that."""
 
     def is_clear(self, tries: int = 1) -> bool:
         """Whether zero is ruled out. The best of several tries looks good by luck too, so it has more to show."""
-        stretch = NormalDist().inv_cdf(1 - 0.025 / tries) / Z
-        return abs(self.low + self.high) > stretch * (self.high - self.low)
+        return self.errors > NormalDist().inv_cdf(1 - 0.025 / tries) and self.luck < 0.05 / tries
 
 
-def paired_difference(before: Sequence[float], after: Sequence[float]) -> Difference:
+def paired_difference(before: Sequence[float], after: Sequence[float], is_share: bool | None = None) -> Difference:
     """The mean change on the same rows, with its 95% interval. For scores of 0 and 1 it is Bonett and Price's."""
     changes = [new - old for old, new in zip(before, after, strict=True)]
     largest = max(map(abs, changes)) or max(map(abs, before)) or 1
-    return Difference(fmean(changes), *_widened(changes, -largest, largest, 1))
+    low, high = _widened(changes, -largest, largest, 1)
+    bounded = all(0 <= value <= 1 for value in (*before, *after)) if is_share is None else is_share
+    limit = 1 if bounded else math.inf
+    errors = Z * abs(low + high) / (high - low)
+    return Difference(fmean(changes), max(low, -limit), min(high, limit), errors, _luck(changes))
+
+
+def _luck(changes: Sequence[float]) -> float:
+    """The sign test where all changes have one size. Otherwise the chance that all would go one way."""
+    moves = [change for change in changes if change]
+    count, ups = len(moves), sum(move > 0 for move in moves)
+    fewer = min(ups, count - ups) if len(set(map(abs, moves))) == 1 else 0
+    scale = math.lgamma(count + 1) - count * math.log(2)
+    return min(1, 2 * sum(math.exp(scale - math.lgamma(n + 1) - math.lgamma(count - n + 1)) for n in range(fewer + 1)))
 
 
 def pass_at(k: int, samples: int, right: int) -> float:

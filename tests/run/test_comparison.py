@@ -50,3 +50,11 @@ def test_the_change_in_a_corpus_score_is_that_of_the_corpus():
 def test_many_cut_off_answers_are_pointed_out(tmp_path):
     run = run_with(tmp_path, ["a", "a"], {1: ["a", "a..."]})
     assert "50% of step 1's answers were cut off" in Outcome(run, Selection()).warnings()[0]
+
+
+def test_four_rows_of_four_are_too_few_to_call():
+    old, new = (Standing.of(evaluation(step, [text] * 4, ["a"] * 4), "final") for step, text in enumerate("ba"))
+    verdict = compare(new, old, Selection())
+    assert verdict.kind == "unclear"
+    assert "to +1.0000. " in verdict.evidence
+    assert verdict.evidence.endswith("through luck (p = 0.125).")

@@ -135,3 +135,25 @@ def test_the_held_out_loss_is_a_mean_over_tokens():
 def test_a_reference_that_cannot_be_scored_is_named_in_the_trial(name):
     with pytest.raises(InputError, match=r"line 2: its reference .* Correct the row"):
         scorer(name).rehearse([], attempts=attempts((["1", "1"], "1"), (["one", "one"], "one")))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda references, predictions: {"final": predictions + references == ["P", "R"]},
+        lambda references, predictions, /: {"final": predictions + references == ["P", "R"]},
+        lambda rows, *, predictions, references: {"final": predictions + references + rows == ["P", "R", {}]},
+        lambda references, answers: {"final": answers + references == ["P", "R"]},
+        lambda gold, predictions: {"final": predictions + gold == ["P", "R"]},
+        lambda first, second: {"final": first + second == ["P", "R"]},
+    ],
+)
+def test_a_parameter_gets_what_its_name_says(function):
+    assert Scorer(function, "final").score(["P"], ["R"]) == {"final": 1}
+
+
+def test_a_small_loss_is_not_taken_for_a_share():
+    rows = [Attempt(["a"], "a", "", set=f"s{n % 2}", loss=(0.1 + 0.1 * (n % 3), 10)) for n in range(60)]
+    assert scorer("exact").grade(rows).intervals["loss"] == pytest.approx((0.018, 0.022), abs=2e-4)
+    rows = [Attempt(["a"], "a", "", loss=(loss, 1)) for loss in (0, 0, 0, 0, 9)]
+    assert scorer("exact").grade(rows[-2:]).intervals["loss"][0] >= 0

@@ -83,3 +83,15 @@ def test_the_jackknife_covers_a_corpus_score_and_a_loss_over_tokens():
         truth = measure(8000).value
         intervals = [interval(measure(60).pseudovalues, False) for _ in range(200)]
         assert 0.9 <= np.mean([low <= truth <= high for low, high in intervals]) < 1
+
+
+@pytest.mark.parametrize(("won", "lost", "luck"), [(4, 0, 0.125), (6, 0, 1 / 32), (8, 1, 20 / 512), (8, 2, 112 / 1024)])
+def test_no_gain_is_clear_that_an_exact_sign_test_doubts(won, lost, luck):
+    found = paired_difference([0] * won + [1] * lost, [1] * won + [0] * lost)
+    assert (found.luck, found.is_clear()) == (pytest.approx(luck), luck < 0.05)
+    assert -1 <= found.low < found.high <= 1
+
+
+def test_a_few_rows_prove_nothing_whatever_their_scale():
+    found = paired_difference([0] * 4, [50, 51, 52, 53])
+    assert (found.high > 1, found.is_clear()) == (True, False)
