@@ -7,15 +7,18 @@ from sft.run.evaluation import Evaluation
 from sft.run.selection import Selection
 from sft.scoring.statistics import paired_difference
 
-RowKey = tuple[str, str, str, int]
+RowKey = tuple[str, str, str, str, int]
 
 
 def row_keys(evaluation: Evaluation) -> list[RowKey]:
-    """What makes a row the same row in another evaluation, even of another run. Its prompt may be worded anew."""
-    seen: Counter[tuple[str, str, str]] = Counter()
+    """What makes a row the same row in another evaluation, even of a run with another system prompt.
+
+    Ids are often only row numbers, and references only labels, so it takes the last user turn as well.
+    """
+    seen: Counter[tuple[str, str, str, str]] = Counter()
     keys = []
     for row, reference in zip(evaluation.rows, evaluation.reference, strict=False):
-        key = row.set, row.id, reference
+        key = row.set, row.id, reference, f"\n\n{row.prompt}".rpartition("\n\nuser: ")[2].strip()
         keys.append((*key, seen[key]))
         seen[key] += 1
     return keys

@@ -1,6 +1,7 @@
 """One evaluation, as the page needs it."""
 
 import json
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,15 +40,21 @@ class Rows:
         if key not in self._numbers:
             self._numbers[key] = len(self._encoded)
             name, identifier, reference = key[:3]
-            context, _, last = prompt.rpartition("\n\nuser: ")
-            if not context.startswith(("system: ", "user: ", "developer: ", "assistant: ")):
-                context, last = "", prompt
-            before = self._contexts.setdefault(shortened(context), len(self._contexts))
-            self._encoded.append(script_safe([identifier, name, shortened(last), shortened(reference), before]))
+            self._encoded.append(script_safe([identifier, name, shortened(_parted(prompt)[1]), shortened(reference)]))
         return self._numbers[key]
+
+    def context(self, prompt: str) -> int:
+        """Two runs may put other turns before the same row."""
+        return self._contexts.setdefault(shortened(_parted(prompt)[0]), len(self._contexts))
 
     def encoded(self) -> str:
         return f'"rows":[{",".join(self._encoded)}],"contexts":{script_safe(list(self._contexts))}'
+
+
+def _parted(prompt: str) -> tuple[str, str]:
+    """The earlier turns, and the rest from the user's last."""
+    context, _, last = prompt.rpartition("\n\nuser: ")
+    return (context, last) if context.startswith(("system: ", "user: ", "developer: ", "assistant: ")) else ("", prompt)
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,9 @@ def _columns(evaluation: Evaluation, metric: str, rows: Rows) -> dict[str, Any]:
     return {
         "rows": [rows.number(row_key, row.prompt) for row_key, row in zip(row_keys(evaluation), own, strict=True)],
         "answers": [shortened(answer, limit) for answer in answers],
+        "contexts": [rows.context(row.prompt) for row in own],
+        # The page has only the first sample, and of a long one only the ends.
+        "digests": [zlib.crc32(ascii(list(map(without_reasoning, row.samples))).encode()) for row in own],
         "scores": [row.scores.get(key) for row in own],
         "cut": [int("length" in row.finish_reasons) for row in own],
         "reasoning": {place: shortened(text, limit) for place, text in enumerate(thoughts) if text},

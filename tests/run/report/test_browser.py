@@ -107,3 +107,21 @@ def test_the_page_holds_only_one_screenful_of_rows_and_fits_a_phone(opened, tmp_
     assert references(page) == wanted[20:40]
     page.set_viewport_size({"width": 380, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 380")
+
+
+def test_a_change_in_the_part_of_an_answer_that_is_not_shown_is_a_change(opened, tmp_path):
+    wrong, right = ("a " * 1500 + middle + " b" * 1500 for middle in ("wrong", "right"))
+    page = opened(run_with(tmp_path / "run", [right] * 2, {0: [wrong, right], 1: [right, right]}))
+    assert {"Fixed 1", "Changed 1"} <= set(chips(page))
+
+
+def test_each_run_is_shown_with_its_own_earlier_turns(opened, tmp_path):
+    runs = [run_with(tmp_path / name, ["a"], {1: ["a"]}) for name in ("terse", "kind")]
+    for run in runs:
+        saved = run.evaluation(1)
+        saved.rows[0].prompt = f"system: Be {run.path.name}.\n\nuser: Hi"
+        run.save(saved)
+    assert opened(*runs).locator("article .aside").all_text_contents() == [
+        "Earlier turns in tersesystem: Be terse.",
+        "Earlier turns in kindsystem: Be kind.",
+    ]

@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 from sft import cli
 from sft.run.evaluation import Evaluation
 from sft.run.report.live import LiveReport
@@ -83,3 +85,20 @@ def test_runs_are_tested_against_the_first_only_if_they_are_scored_alike(tmp_pat
         "b (step 1) is better than a (step 1), by more than noise.",
         "c cannot be tested against a.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "kind", "rows"), [("Another {}", "unknown", 60), ("system: Be brief.\n\nuser: {}", "better", 30)]
+)
+def test_rows_are_paired_only_if_the_user_asked_the_same(tmp_path, monkeypatch, prompt, kind, rows):
+    monkeypatch.chdir(tmp_path)
+    run_with(tmp_path / "a", ["x"] * 30, {1: ["y"] * 30})
+    second = run_with(tmp_path / "b", ["x"] * 30, {1: ["x"] * 30})
+    reworded = second.evaluation(1)
+    for row in reworded.rows:
+        row.prompt = prompt.format(row.prompt)
+    second.save(reworded)
+    assert cli.run(["report", "a", "b"]) == 0
+    data = data_in(tmp_path / "comparison.html")
+    assert (data["verdicts"][0]["kind"], len(data["rows"])) == (kind, rows)
+    assert ("they share no rows" in data["verdicts"][0]["evidence"]) == (kind == "unknown")

@@ -22,7 +22,7 @@ function changesBetween(before, after) {
     return [{
       row, from, to, gain, kind,
       wrong: comparable && marks && old != null && old === now && now < 1,
-      changed: before.answers[from] !== after.answers[to],
+      changed: before.digests[from] !== after.digests[to],
       cut: after.cut[to] > 0,
     }];
   });

@@ -99,15 +99,22 @@ function everyStep(row) {
   return html("details", { class: "wide", ontoggle }, html("summary", {}, "At every step"), list);
 }
 
+function earlierTurns(from, to) {
+  const [old, now] = [view.before.contexts[from], view.after.contexts[to]].map((number) => data.contexts[number]);
+  if (old === now) return now && folded("Earlier turns", now);
+  return html("div", {}, old && folded(`Earlier turns in ${view.before.run.name}`, old),
+    now && folded(`Earlier turns in ${view.after.run.name}`, now));
+}
+
 function rowOf({ row, from, to, gain, kind }) {
-  const [id, set, prompt, reference, context] = data.rows[row];
+  const [id, set, prompt, reference] = data.rows[row];
   const [old, now] = differences(view.before.answers[from], view.after.answers[to]);
   const tone = (sign) => (sign > 0 ? "up" : sign < 0 ? "down" : "part");
   return html("article", { class: "row" },
     html("div", {},
       html("div", { class: "tags" }, gain !== 0 && html("span", { class: `tag solid ${tone(gain)}` }, kind),
         sets.length > 1 && html("span", { class: "tag" }, set), id),
-      data.contexts.length > 1 && data.contexts[context] && folded("Earlier turns", data.contexts[context]),
+      data.contexts.length > 1 && earlierTurns(from, to),
       html("p", { class: "prompt" }, prompt),
       html("pre", { class: "reference", title: "The reference" }, reference)),
     answerOf(view.before, from, old, tone(-gain)), answerOf(view.after, to, now, tone(gain)), everyStep(row));
