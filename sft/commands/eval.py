@@ -3,6 +3,7 @@
 import logging
 import secrets
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ from sft.commands.filling import fill_in
 from sft.commands.grading import rehearsed
 from sft.commands.inheritance import inherited, run_at
 from sft.commands.results import UNSCORED, announce, writable
+from sft.data.hub_commits import pinned
+from sft.data.rows import Row
 from sft.data.splits import load_rows, load_scored_rows
+from sft.data.store import prompt_keys
 from sft.errors import InputError
 from sft.run import atomic
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
 from sft.run.log import progress_on_stderr
-from sft.settings import ModelSettings, Settings, resolve
+from sft.settings import DataSettings, ModelSettings, Settings, resolve
 from sft.settings.eval import EvalSettings
 
 logger = logging.getLogger(__name__)
@@ -31,7 +35,7 @@ def run(settings: EvalSettings) -> int:
             raise InputError("A run's evaluations are filled in where they are. Remove --output, or add --model.")
         outcome = fill_in(run_at(settings.run), typed)
         print(outcome.summary())
-        return UNSCORED if outcome.unscored else 0
+        return UNSCORED if outcome.unscored or outcome.untested else 0
     if not settings.model:
         raise InputError("Name a --model to score, or a run to fill in: sft eval RUN.")
     if settings.test_dataset:
@@ -50,6 +54,8 @@ def _evaluate(given: EvalSettings, typed: dict[str, Any], output: Path | None) -
     splits = load_scored_rows(settings) if has_own_rows else load_rows(settings)
     if lender and not has_own_rows and splits.fingerprint != lender.record().get("revisions", {}).get("data"):
         logger.warning("These are not the rows that %s had, so this score cannot be set beside its own.", lender.path)
+    if has_a_home and lender and (has_own_rows or lender.path.resolve() != home.path):
+        _warn_of_trained_rows(home, splits.evaluation, settings.system)
     scorer = rehearsed(settings, splits.evaluation, metric="")
 
     from sft.commands.sitting import Sitting
@@ -81,8 +87,11 @@ def _flags(
 ) -> tuple[dict[str, Any], bool]:
     """The flags of `train` that would evaluate in this way, and whether the rows are other than the run's."""
     flags, recorded = (inherited(run, typed, named), run.record().get("settings", {})) if run else (typed, {})
-    has_own_rows = not run or any(
-        name in typed and not _same_source(typed[name], recorded.get(name)) for name in _SOURCES
+    # Alone, --dataset names the rows to answer, even if the run was trained on them.
+    has_own_rows = (
+        not run
+        or ("dataset" in typed and "eval_dataset" not in typed)
+        or any(name in typed and not _same_source(typed[name], recorded.get(name)) for name in _SOURCES)
     )
     dropped = {*_SOURCES, "test_dataset", "eval_rows"} if has_own_rows else set()
     dropped |= set() if is_its_model else set(ModelSettings.model_fields)
@@ -94,6 +103,26 @@ def _flags(
     if run:
         logger.info("Flags that are not given are those of the run in %s.", run.path)
     return {name: value for name, value in flags.items() if name in Settings.model_fields}, has_own_rows
+
+
+def _warn_of_trained_rows(home: RunFolder, rows: Sequence[Row], system: str | None) -> None:
+    """The run's rows are read with this `system` prompt, or another one would hide every match."""
+    record, reading = home.record(), logging.getLogger("sft.data")
+    flags = {name: value for name, value in record["settings"].items() if name in DataSettings.model_fields}
+    level = reading.level
+    reading.setLevel(logging.ERROR)  # What it says of those rows would be taken to be about these.
+    try:
+        with pinned(record.get("revisions", {}).get("datasets", {})):
+            training = load_rows(resolve(DataSettings, flags | {"system": system}), settle=False).training
+    except InputError as error:
+        logger.warning("Cannot tell whether %s was trained on these rows: %s", home.path, error)
+        return
+    finally:
+        reading.setLevel(level)
+    trained = {key for row in training for key in prompt_keys(row)}
+    if seen := [row for row in rows if prompt_keys(row)[-1] in trained]:
+        message = "%d of %d prompts were trained on in %s, which flatters the score. The first: %s."
+        logger.warning(message, len(seen), len(rows), home.path, seen[0].where)
 
 
 def _same_source(first: Any, second: Any) -> bool:

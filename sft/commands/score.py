@@ -24,7 +24,7 @@ def run(settings: ScoreSettings) -> int:
     path = Path(settings.file).absolute()
     with progress_on_stderr():
         evaluation = _read(path)
-        if path.parent.name == "eval_steps" and (owner := RunFolder(path.parents[1])).record():
+        if owner := next((run for run in map(RunFolder, path.resolve().parents[:2]) if run.record()), None):
             flags = inherited(owner, settings.model_dump(exclude_unset=True), named=False)
             settings = resolve(
                 ScoreSettings, {name: flags[name] for name in ScoreSettings.model_fields if name in flags}

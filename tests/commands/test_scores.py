@@ -196,3 +196,26 @@ def test_odd_values_in_other_columns_do_not_stop_the_answers_being_saved(sft, mo
     Path("d.jsonl").write_text('{"prompt": "sky", "res": "blue", "a": NaN, "c": 1e999, "d": %s}' % ("9" * 30))
     sft("eval", "--model", model_dir, "--dataset", "d.jsonl", "--max_new_tokens", 1, "--output", "saved.json")
     assert Evaluation.model_validate_json(Path("saved.json").read_bytes()).rows[0].columns["d"] == 10**30 - 1
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_a_typed_dataset_is_what_is_scored_and_trained_rows_are_pointed_out(job, sft, tmp_path, caplog, held_out):
+    rows = write_rows(tmp_path / "t.jsonl", *[(f"{n} colour of sky", "blue") for n in range(10)])
+    other = write_rows(tmp_path / "e.jsonl", ("snow", "white"))
+    best = job(dataset=rows, eval_dataset=None if held_out else other, max_steps=1)["best_model"]
+    sft("eval", "--model", best, "--dataset", other)
+    assert "trained on" not in caplog.text
+    sft("eval", "--model", best, "--dataset", "t.jsonl", "--system", "yes", "--output", "saved.json")
+    assert json.loads(Path("saved.json").read_text())["reference"] == ["blue"] * 10
+    assert f"{10 - held_out} of 10 prompts were trained on" in caplog.text
+    rows.unlink()
+    sft("eval", "--model", best, "--dataset", other)
+    assert "Cannot tell whether" in caplog.text
+
+
+def test_the_test_set_keeps_its_runs_scorer_and_is_missed_when_it_has_no_score(job, sft, tmp_path):
+    folder = job("chrf,f1", test_dataset=write_rows(tmp_path / "t.jsonl", ("a", "b")))["output_dir"]
+    assert json.loads(sft("score", folder / "test.json")) == RunFolder(folder).test().metrics
+    sft("eval", folder)
+    (folder / "test.json").unlink()
+    assert "The test set has no score" in sft("eval", folder, status=3)
