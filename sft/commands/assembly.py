@@ -17,6 +17,7 @@ from sft.training.execution import Execution
 from sft.training.fast.eager import EagerPasses
 from sft.training.fast.graphs import GraphedPasses
 from sft.training.fixed_memory import FixedModel, set_apart
+from sft.training.image_batches import ImageCollator
 from sft.training.model import load_model, lora_config
 from sft.training.optimizer import COMPENSATED, optimizer_for_trainer
 from sft.training.parking import Parking
@@ -75,7 +76,7 @@ def assembled(
 def _trainer(model: Any, settings: Settings, description: ModelDescription, prepared: Preparation) -> EvaluatingTrainer:
     plan = prepared.execution
     forget_earlier_optimizers()
-    return EvaluatingTrainer(
+    trainer: Any = EvaluatingTrainer(
         model,
         plan.arguments,
         train_dataset=prepared.dataset,
@@ -84,6 +85,9 @@ def _trainer(model: Any, settings: Settings, description: ModelDescription, prep
         peft_config=lora_config(settings),
         optimizer_cls_and_kwargs=optimizer_for_trainer(plan.optimizer, plan.arguments),
     )
+    if prepared.scene_of:
+        trainer.data_collator = ImageCollator(trainer.data_collator, prepared.scene_of, plan.dtype)
+    return trainer
 
 
 def _speed_up(trainer: EvaluatingTrainer, plan: Execution) -> FixedModel | None:

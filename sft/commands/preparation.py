@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from datasets import Dataset
 
@@ -11,13 +13,16 @@ from sft.data.findings import Findings
 from sft.data.rendering import REMEMBERED_FORMS, Renderer, Tokens
 from sft.data.rows import Row
 from sft.data.splits import Splits
-from sft.data.tokenized import Tokenized, tokenize
+from sft.data.tokenized import Tokenized, scene_of, tokenize
+from sft.data.vision import Scene, Vision
 from sft.errors import InputError
 from sft.settings import Settings
-from sft.training.description import ModelDescription, context_of
+from sft.training.description import ModelDescription, context_of, takes_images
 from sft.training.execution import Execution, plan_execution
 
 logger = logging.getLogger(__name__)
+
+_NOT_WITH_IMAGES = ("packing", "padding_free", "use_liger_kernel")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Preparation:
     exam: Exam
     execution: Execution
     test_exam: Exam | None = None
+    scene_of: Callable[[dict[str, Any]], Scene | None] | None = None
+    """The images of one of the dataset's sequences, if any has some."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +78,15 @@ def plan(
         logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
     _warn_of_an_unlearned_end(settings, model, renderer)
     execution = plan_execution(settings, model, training.lengths.tolist(), exam, uses_vllm, test)
-    return Preparation(
+    prepared = Preparation(
         renderer, training.dataset, lambda at: splits.training[int(training.rows[at])].where, exam, execution, test
     )
+    if not (renderer.vision and training.has_images):
+        return prepared
+    if clash := [name for name in _NOT_WITH_IMAGES if getattr(execution.arguments, name)]:
+        raise InputError(f"--trainer sets {clash[0]}, which would part the rows from their images. Remove it.")
+    execution.arguments.remove_unused_columns = False
+    return replace(prepared, scene_of=partial(scene_of, splits.training, renderer.vision))
 
 
 def renderer_for(settings: Settings, model: ModelDescription, splits: Splits | None = None) -> Renderer:
@@ -83,7 +96,8 @@ def renderer_for(settings: Settings, model: ModelDescription, splits: Splits | N
         forms = replace(forms, reasoning=False)  # How it was trained decides that, not what the references hold.
     if forms and forms.reasoning and False in map(settings.template_args.get, ("enable_thinking", "thinking")):
         raise InputError("--template_args turns thinking off, and the answers hold reasoning. Remove one of the two.")
-    renderer = Renderer(model.tokenizer, model.stop_ids, forms=forms)
+    vision = Vision(model.base, model.base_commit, model.config) if takes_images(model.config) else None
+    renderer = Renderer(model.tokenizer, model.stop_ids, forms=forms, vision=vision)
     if not renderer.template.knows_tools:
         logger.info("The chat template prints no tools, so they are listed in the first turn and called in JSON.")
     if renderer.forms.reasoning and not renderer.template.prints_reasoning:

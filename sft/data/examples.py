@@ -1,14 +1,15 @@
 """Rendered rows, checked against the length limits, in the forms that training and evaluation take."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from sft.data.findings import Fault, Findings, too_long
 from sft.data.rendering import Renderer, Tokens
 from sft.data.rows import Row
 from sft.data.sequences import NO_LOSS as NO_LOSS
 from sft.data.sequences import batches, last_turns, sequences
+from sft.data.vision import Scene
 from sft.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Exam:
     context: int
     rows: Sequence[Row] = ()
     """What the lists above were made from, in their order."""
+    scenes: Mapping[int, Scene] = field(default_factory=dict)
+    """By index, the prompts that have images."""
 
     @property
     def limits(self) -> list[int]:
@@ -92,4 +95,5 @@ def exam_of(
             beyond[0].where,
         )
     prompts = [tokens.prompt for _, tokens in answered]
-    return Exam([row.id for row in rows], prompts, [row.answer for row in rows], lengths, limit, context, rows)
+    scenes = {index: tokens.scene for index, (_, tokens) in enumerate(answered) if tokens.scene}
+    return Exam([row.id for row in rows], prompts, [row.answer for row in rows], lengths, limit, context, rows, scenes)

@@ -10,6 +10,7 @@ logger = logging.getLogger(__name__)
 NO_ANSWER = "have an empty answer"
 NO_PROMPT = "have an empty prompt"
 BAD_IMAGE = "have an image that cannot be read"
+UNSEEN = "have an image that the model cannot take"
 CONTROL = "hold the model's control tokens in their text"
 UNRENDERED = "do not suit the chat template"
 

@@ -19,6 +19,7 @@ _TOOLS_AS_TEXT = r"""
     {%- if lists_tools %}
         {%- set offer = 'To call tools, answer with a JSON list of {"name": ..., "arguments": {...}}. The tools:\n' %}
         {%- set offer = offer ~ sft.tools | map(attribute='function') | map('tojson') | join('\n') %}
+        {%- set sft.offer = offer %}
         {%- set sft.text = sft.text ~ '\n\n' ~ offer if turn.role == 'system' else offer ~ '\n\n' ~ sft.text %}
     {%- endif %}
     {%- if turn.tool_calls %}
@@ -28,12 +29,17 @@ _TOOLS_AS_TEXT = r"""
         {%- endfor %}
         {%- set sft.text = sft.text ~ ('\n' if sft.text else '') ~ sft.calls | tojson %}
     {%- endif %}
-    {%- if turn.role == 'tool' and loop.previtem and loop.previtem.role == 'tool' %}
+    {%- set has_images = parts | rejectattr('text', 'defined') | list %}
+    {%- set follows_result = loop.previtem and loop.previtem.role == 'tool' and 'sft_text' in sft.turns[-1] %}
+    {%- if turn.role == 'tool' and follows_result and not has_images %}
         {%- set sft.text = sft.turns[-1].sft_text ~ '\n' ~ sft.text %}
         {%- set sft.turns = sft.turns[:-1] %}
     {%- endif %}
-    {%- if lists_tools or turn.tool_calls or turn.role == 'tool' %}
-        {%- set role = 'user' if turn.role == 'tool' else turn.role %}
+    {%- set role = 'user' if turn.role == 'tool' else turn.role %}
+    {%- if has_images %}
+        {%- set offered = [{'type': 'text', 'text': sft.offer ~ '\n\n'}] if lists_tools else [] %}
+        {%- set sft.turns = sft.turns + [{'role': role, 'content': offered + parts}] %}
+    {%- elif lists_tools or turn.tool_calls or turn.role == 'tool' %}
         {%- set sft.turns = sft.turns + [{'role': role, 'content': CONTENT, 'sft_text': sft.text}] %}
     {%- else %}
         {%- set sft.turns = sft.turns + [turn] %}

@@ -8,14 +8,14 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sft.data.borders import Borders
 from sft.data.encoding import Encoder
-from sft.data.findings import CONTROL, UNRENDERED, Fault
+from sft.data.findings import CONTROL, UNRENDERED, UNSEEN, Fault
 from sft.data.preludes import prompting_as_trained
-from sft.data.rows import Forms, Message, Row
+from sft.data.rows import Forms, Message, Row, pictures_of
 from sft.data.template import (
     ANSWER,
     CALL,
@@ -30,6 +30,7 @@ from sft.data.template import (
     starts_with_bos,
 )
 from sft.data.values import calls_as_text
+from sft.data.vision import Scene, Unseeable, Vision
 from sft.errors import InputError
 
 REMEMBERED_FORMS = "sft_answer_forms"
@@ -45,6 +46,8 @@ class Tokens:
     """What evaluation sends, and what training sees without loss."""
     answer: list[int]
     """What carries loss: the answer and the token that ends it."""
+    scene: Scene | None = None
+    """If the prompt has images. `prompt` then holds all their tokens."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,15 @@ class _Texts:
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, stop_ids: Iterable[int] = (), chat: bool = True, forms: Forms | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        chat: bool = True,
+        forms: Forms | None = None,
+        vision: Vision | None = None,
     ) -> None:
         """`stop_ids` are those that the model already stops on. Without `chat`, a prompt is its bare text."""
-        self.tokenizer, self._chat = tokenizer, chat
+        self.tokenizer, self._chat, self.vision = tokenizer, chat, vision
         self.forms = (forms or Forms()) | Forms(**tokenizer.init_kwargs.get(REMEMBERED_FORMS, {}))
         self.template = Template(tokenizer, chat, self.forms.tools, self.forms.reasoning)
         known = [token for token in [*stop_ids, tokenizer.eos_token_id] if token is not None]
@@ -92,7 +100,11 @@ class Renderer:
         prompts = self._encode([text.prompt for text in texts])
         joints = self._encode([text.prompt + text.answer for text in texts])
         tokens = map(self._tokens, texts, prompts, joints)
-        return [outcome if isinstance(outcome, Fault) else next(tokens) for outcome in outcomes]
+        rendered = [outcome if isinstance(outcome, Fault) else next(tokens) for outcome in outcomes]
+        for place, (outcome, made) in enumerate(zip(outcomes, rendered, strict=True) if self.vision else ()):
+            if isinstance(outcome, _Texts) and isinstance(made, Tokens):
+                rendered[place] = self._with_images(made, outcome.prompt, *turns[place])
+        return rendered
 
     def control_fault(self, row: Row) -> Fault | None:
         """Text that spells a control token would be read as that token, and could end or forge a turn."""
@@ -142,7 +154,8 @@ class Renderer:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         traits = (self.template.source, self.template.head([QUESTION]), self.forms, self.stop_ids, self._opening)
-        return hashlib.sha256(ascii((vocabulary, self.tokenizer.special_tokens_map, traits)).encode()).hexdigest()
+        whole = (vocabulary, self.tokenizer.special_tokens_map, traits, self.vision and self.vision.fingerprint())
+        return hashlib.sha256(ascii(whole).encode()).hexdigest()
 
     def _find_controls(self) -> re.Pattern[str]:
         """Not every tokenizer calls its turn markers special. Think tags may stay: prompts often ask for them."""
@@ -157,8 +170,11 @@ class Renderer:
         return re.compile("|".join(controls) if controls and self._chat else "(?!)")
 
     def _texts(self, row: Row, at: int) -> _Texts | Fault:
-        if row.images:
-            raise InputError(f"{row.where} has an image, and sft does not train on images yet. Use rows of text.")
+        if not self.vision and row.images:
+            raise InputError(
+                f"{row.where} has an image, and the model takes only text. "
+                "Use a vision-language model, or remove the images."
+            )
         if not self.forms.tools and row.uses_tools:
             return Fault(UNRENDERED, row.where, "has tools, and the training rows had none")
         turns = row.turns
@@ -170,6 +186,19 @@ class Renderer:
             return _Texts(head.removesuffix(self._borders.lead), *self._answer(before, reply, head, row))
         except Unprintable as error:
             return Fault(UNRENDERED, row.where, f"is refused by it ({error})")
+
+    def _with_images(self, tokens: Tokens, text: str, row: Row, at: int) -> Tokens | Fault:
+        """The processor makes each image's mark in the prompt's `text` into that image's tokens."""
+        pictures = pictures_of(row.prompt[:at])
+        if not pictures or not self.vision:
+            return tokens
+        if (marks := text.count(self.vision.mark)) != len(pictures):
+            return Fault(UNRENDERED, row.where, f"has {len(pictures)} images, for which it prints {marks} marks")
+        scene = Scene(text, pictures, self.vision)
+        try:
+            return replace(tokens, prompt=self.vision.tokens(scene), scene=scene)
+        except Unseeable as error:
+            return Fault(UNSEEN, row.where, f"is refused by its processor ({error})")
 
     def _answer(self, before: list[Message], reply: Message, head: str, row: Row) -> tuple[str, list[int]]:
         """The text that follows the prompt, and the tokens that have yet to follow that."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from sft.data.pictures import Picture
+
 Message = dict[str, Any]
 """`role` and `content`; for the assistant also `reasoning_content`, `tool_calls`, and `weight: 0` for no loss.
 
@@ -37,7 +39,7 @@ class Row:
     @property
     def images(self) -> list[str]:
         """Their files, in the prompt's order."""
-        return [part["path"] for turn in self.prompt for part in parts_of(turn) if part["type"] == "image"]
+        return [picture.path for picture in pictures_of(self.prompt)]
 
     @property
     def uses_tools(self) -> bool:
@@ -77,6 +79,11 @@ class Forms:
 def parts_of(turn: Message) -> list[dict[str, Any]]:
     content = turn["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def pictures_of(turns: Iterable[Message]) -> tuple[Picture, ...]:
+    parts = (part for turn in turns if not isinstance(turn["content"], str) for part in turn["content"])
+    return tuple(Picture(part["path"], part["sha256"]) for part in parts if part["type"] == "image")
 
 
 def is_trained(turn: Message) -> bool:

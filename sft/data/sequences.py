@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from sft.data.findings import Fault, too_long
 from sft.data.rendering import Renderer, Tokens
 from sft.data.rows import Row, is_trained
+from sft.data.vision import Scene
 
 NO_LOSS = -100
 
@@ -21,6 +22,8 @@ _BATCH_CHARACTERS = 1_000_000
 class TokenSequence:
     tokens: list[int]
     labels: list[int]
+    scene: Scene | None = None
+    """That of its last prompt, which has all its images and is never cut."""
 
 
 @dataclass
@@ -36,7 +39,7 @@ class Outcome:
             self.sequences.append(last := TokenSequence([], []))
         answer = turn.answer[: limit - len(turn.prompt)]
         last.labels += [NO_LOSS] * (len(turn.prompt) - len(last.tokens)) + answer
-        last.tokens = turn.prompt + answer
+        last.tokens, last.scene = turn.prompt + answer, turn.scene
 
 
 def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:

@@ -99,7 +99,9 @@ class Template:
                 call = next((call for call in unanswered if call["id"] == turn.get("tool_call_id")), unanswered[0])
                 unanswered.remove(call)
                 turn = {"name": call["function"]["name"], "tool_call_id": call["id"]} | turn
-            if self._in_parts and isinstance(turn["content"], str):
+            if not isinstance(turn["content"], str):  # Where a file lies must not show in a prompt.
+                turn["content"] = [{"type": "image"} if part["type"] == "image" else part for part in turn["content"]]
+            elif self._in_parts:
                 turn["content"] = [{"type": "text", "text": turn["content"]}]
             shaped.append(turn)
         return shaped

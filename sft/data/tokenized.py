@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +18,10 @@ from tqdm import tqdm
 from sft.data.cache import cached
 from sft.data.findings import Fault, Findings
 from sft.data.rendering import Renderer
-from sft.data.rows import Row
+from sft.data.rows import Row, pictures_of
 from sft.data.sequences import sequences
 from sft.data.splits import Splits
+from sft.data.vision import Scene, Vision
 
 FEWEST_CACHED = 2000
 """Fewer rows are tokenized in about a second."""
@@ -29,26 +31,38 @@ _TOKENS_A_WRITE = 1 << 18
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "row": pa.int64(), "length": pa.int64()}
 )
+# Not the images' paths: an embedded image lies elsewhere in each process.
+_WITH_SCENES = _SCHEMA.append(pa.field("scene", pa.string())).append(pa.field("pictures", pa.int32()))
 
 
 @dataclass(frozen=True)
 class Tokenized:
     dataset: Dataset
-    """`input_ids` and `labels`."""
+    """`input_ids` and `labels`; if any sequence has images, also what `scene_of` reads."""
     rows: NDArray[np.int64]
     """For each sequence, the index of its row."""
     lengths: NDArray[np.int64]
     findings: Findings
 
+    @property
+    def has_images(self) -> bool:
+        return "scene" in self.dataset.column_names
+
+
+def scene_of(rows: Sequence[Row], vision: Vision, sequence: dict[str, Any]) -> Scene | None:
+    if sequence["scene"] is None:
+        return None
+    return Scene(sequence["scene"], pictures_of(rows[sequence["row"]].prompt)[: sequence["pictures"]], vision)
+
 
 def tokenize(splits: Splits, renderer: Renderer, limit: int, cut: bool) -> Tokenized:
-    rows = splits.training
+    rows, schema = splits.training, _WITH_SCENES if renderer.vision else _SCHEMA
 
     def fill(folder: Path) -> None:
         faults: list[tuple[int, str, str, bool]] = []
-        with pa.ipc.new_stream(str(folder / "tokens.arrow"), _SCHEMA) as writer:
-            for batch in _record_batches(rows, renderer, limit, cut, faults):
-                writer.write_batch(batch)
+        with pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
+            for batch in _batches(rows, renderer, limit, cut, faults):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
         (folder / "faults.json").write_text(json.dumps(faults))
 
     if len(rows) >= FEWEST_CACHED and (folder := cached(_key(splits, renderer, limit, cut), fill)):
@@ -65,13 +79,16 @@ def _read(folder: Path, rows: Sequence[Row], in_memory: bool) -> Tokenized:
         findings.note(_SIDE, Fault(kind, rows[at].where, detail), was_cut)
     whole = Dataset.from_file(str(folder / "tokens.arrow"), in_memory=in_memory)
     origins, lengths = (whole.data.column(name).to_numpy() for name in ("row", "length"))
-    return Tokenized(whole.select_columns(["input_ids", "labels"]), origins, lengths, findings)
+    has_images = "scene" in whole.column_names and whole.data.column("scene").null_count < len(whole)
+    columns = ["input_ids", "labels", *["row", "scene", "pictures"] * has_images]
+    return Tokenized(whole.select_columns(columns), origins, lengths, findings)
 
 
-def _record_batches(
+def _batches(
     rows: Sequence[Row], renderer: Renderer, limit: int, cut: bool, faults: list[tuple[int, str, str, bool]]
-) -> Iterator[pa.RecordBatch]:
-    waiting, size = [], 0
+) -> Iterator[list[dict[str, Any]]]:
+    waiting: list[dict[str, Any]] = []
+    size = 0
     outcomes = sequences(rows, renderer, limit, cut)
     for at, outcome in enumerate(
         tqdm(outcomes, "Tokenizing", len(rows), unit=" rows", delay=2, mininterval=2, leave=False)
@@ -80,11 +97,13 @@ def _record_batches(
             faults.append((at, outcome.fault.kind, outcome.fault.detail, bool(outcome.sequences)))
         for made in outcome.sequences:
             waiting.append({"input_ids": made.tokens, "labels": made.labels, "row": at, "length": len(made.tokens)})
+            if made.scene:
+                waiting[-1] |= {"scene": made.scene.text, "pictures": len(made.scene.pictures)}
             size += len(made.tokens)
         if size >= _TOKENS_A_WRITE:
-            yield pa.RecordBatch.from_pylist(waiting, _SCHEMA)
+            yield waiting
             waiting, size = [], 0
-    yield pa.RecordBatch.from_pylist(waiting, _SCHEMA)
+    yield waiting
 
 
 def _key(splits: Splits, renderer: Renderer, limit: int, cut: bool) -> str:

@@ -1,8 +1,11 @@
 """Evaluation rows from a dataset in one of TRL's formats."""
 
+import io
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
+
+from PIL import Image
 
 from sft.data.records import Record
 from sft.data.rows import Row
@@ -20,12 +23,14 @@ def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
     rows, kinds, maker = [], set(), RowMaker()
     for number, example in enumerate(dataset, 1):
         where = f"eval_dataset, row {number}"
-        if example.get("image") or example.get("images"):
-            raise InputError(f"{where} has images, which evaluation cannot render. Remove them.")
         # Only what TRL trains on may shape the prompt.
         read = {name: example[name] for name in _TRLS if name in example}
+        if images := [example["image"]] if example.get("image") else example.get("images"):
+            read["images"] = list(map(_as_trl_sees, images))
         prompt, completion = read.get("prompt"), read.get("completion")
         is_text = isinstance(prompt, str) and isinstance(completion, str)
+        if is_text and images:
+            raise InputError(f"{where} has images beside plain text. Give its prompt and completion as turns.")
         if is_text:
             # TRL tokenizes the two together, so a space between them joins the completion's first token.
             turns = [{"role": "user", "content": str(prompt).removesuffix(" ")}]
@@ -43,3 +48,12 @@ def from_trl(dataset: Iterable[dict[str, Any]]) -> tuple[list[Row], bool]:
     if len(kinds) != 1:
         raise InputError("eval_dataset must have rows, and all of them plain text or all conversations.")
     return named_set(rows, "eval"), kinds == {False}
+
+
+def _as_trl_sees(image: Any) -> Any:
+    if not isinstance(image, Image.Image):
+        return image
+    pixels = image.convert("RGB")
+    pixels.info.clear()
+    pixels.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return {"bytes": buffer.getvalue()}

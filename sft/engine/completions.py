@@ -2,10 +2,12 @@
 
 import queue
 import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import openai
 
+from sft.data.vision import Scene
 from sft.engine.flags import MODEL_NAME
 from sft.engine.interface import Answer, Questions
 from sft.errors import EngineError, InputError, one_line
@@ -43,6 +45,8 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
                 event = events.get(timeout=stall_timeout)
             except queue.Empty:
                 raise EngineError(f"vLLM produced nothing for {stall_timeout:g} s (--stall_timeout)") from None
+            if isinstance(event, InputError):
+                raise event
             if isinstance(event, Exception):
                 raise _failure(event, questions) from event
             if event is None:
@@ -67,11 +71,13 @@ def _send(
     try:
         while True:
             limit, indices = batches.get_nowait()
-            body = _request(questions, limit, indices)
+            route, body = "/completions", _request(questions, limit, indices)
+            if scene := questions.scenes.get(indices[0]):
+                route, body = "/chat/completions", _as_chat(body, scene)
             # Untyped, because validating every token id would cost more time than generating it.
-            chunks: Any = client.post(
-                "/completions", body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
-            )
+            chunks: Any = client.post(route, body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object])
+            if scene:
+                chunks = _of_our_prompt(chunks, questions.prompts[indices[0]], scene)
             for chunk in chunks:
                 for choice in chunk["choices"]:
                     place, sample = divmod(choice["index"], body["n"])
@@ -101,6 +107,28 @@ def _request(questions: Questions, limit: int, indices: list[int]) -> dict[str, 
     if decoding.constraint:
         body["structured_outputs"] = dict(decoding.constraint)
     return body
+
+
+def _as_chat(body: dict[str, Any], scene: Scene) -> dict[str, Any]:
+    """Only a chat request takes images. Its template prints our own text, so the row is still rendered only once."""
+    images = [{"type": "image_url", "image_url": {"url": picture.data_url()}} for picture in scene.pictures]
+    return {name: value for name, value in body.items() if name != "prompt"} | {
+        "messages": [{"role": "user", "content": images}],
+        "chat_template": "{{ sft_prompt }}",
+        "chat_template_kwargs": {"sft_prompt": scene.text},
+        "add_special_tokens": False,
+    }
+
+
+def _of_our_prompt(chunks: Iterable[dict[str, Any]], prompt: list[int], scene: Scene) -> Iterator[dict[str, Any]]:
+    """vLLM makes the images' tokens itself, and says first of all what it made. No new engine would make others."""
+    for number, chunk in enumerate(chunks):
+        if not number and (theirs := chunk.get("prompt_token_ids") or []) != prompt:
+            raise InputError(
+                f"vLLM makes other tokens than training of the prompt with {scene.pictures[0].path} ({len(theirs)} "
+                f"for {len(prompt)}). Remove any processor options from --vllm, or use --engine transformers."
+            )
+        yield chunk
 
 
 def _failure(error: Exception, questions: Questions) -> Exception:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, TopPLogitsWarper
 
+from sft.data.vision import image_inputs
 from sft.engine.handover import checksum_of
 from sft.engine.interface import Answer, Bucket, Decoding, Questions
 from sft.errors import InputError
 
 _MOST_ROWS = 64
+_MOST_WITH_IMAGES = 4
 _MOST_TOKENS = 32_768
 
 
@@ -35,7 +37,9 @@ class TransformersEngine:
         longest = max(len(p) + limit for p, limit in zip(questions.prompts, questions.limits, strict=True))
         answers: dict[tuple[int, int], Answer] = {}
         with questions.progress_bar() as progress:
-            for limit, indices in questions.batches(max(1, min(_MOST_ROWS, _MOST_TOKENS // longest))):
+            for limit, indices in questions.batches(
+                max(1, min(_MOST_ROWS, _MOST_TOKENS // longest)), _MOST_WITH_IMAGES
+            ):
                 for sample in range(questions.decoding_of(indices[0]).samples):
                     batch = self._continue(questions, indices, limit, sample)
                     answers |= {(index, sample): answer for index, answer in zip(indices, batch, strict=True)}
@@ -48,6 +52,8 @@ class TransformersEngine:
         width, device = max(map(len, prompts)), self._model.device
         tokens = torch.tensor([[stop_ids[0]] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        scenes = [questions.scenes.get(index) for index in indices]
+        images = image_inputs(scenes, tokens, self._model.dtype, starts=[width - len(p) for p in prompts])
         draws = _Draws(decoding, [decoding.seed_for(index) + sample for index in indices], device)
         strings = _StopStrings(self._tokenizer, decoding.stop, width)
         greedy = GenerationConfig(
@@ -65,6 +71,7 @@ class TransformersEngine:
                 attention_mask=mask,
                 logits_processor=LogitsProcessorList([draws] if decoding.temperature else []),
                 stopping_criteria=StoppingCriteriaList([strings] if decoding.stop else []),
+                **images,
             )[:, width:].tolist()
         finally:
             self._model.generation_config = own

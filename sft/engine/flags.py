@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from sft.data.processors import PROCESSOR_FILES
 
 MODEL_NAME = "sft"
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -55,6 +58,17 @@ def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, u
     )
     # The last mention of a flag wins, so the user's override our tuning and nothing else.
     return [*graphs, *_words(tuning), *user, *_words(fixed), *(flag for flag, wanted in switches.items() if wanted)]
+
+
+def image_flags(model: Path) -> list[str]:
+    """What a vision-language model needs beside those."""
+    if not any((model / name).exists() for name in PROCESSOR_FILES):
+        return []
+    flags: dict[str, object] = {
+        "--limit-mm-per-prompt": '{"video": 0}',  # Or it tries the longest video there can be as it starts.
+        "--mm-processor-cache-gb": 0,  # It would hold gigabytes of pixels, and lose them at each sleep.
+    }
+    return [*_words(flags), "--trust-request-chat-template"]
 
 
 def _words(flags: dict[str, object] | dict[str, int]) -> list[str]:

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
 from tqdm import tqdm
 
+from sft.data.vision import Scene
 from sft.settings.decoding import DecodingSettings
 
 Bucket = dict[str, torch.Tensor]
@@ -56,14 +57,22 @@ class Questions:
     decoding: Decoding = Decoding()
     probe: int | None = None
     """The index of a prompt that gets one greedy, free answer, whatever `decoding` says."""
+    scenes: Mapping[int, Scene] = field(default_factory=dict)
+    """By index, the prompts that have images."""
+
+    @property
+    def shortest(self) -> int:
+        """The prompt that is quickest to check. It has images if any has, so that the check covers them."""
+        return min(self.scenes or range(len(self.prompts)), key=lambda index: len(self.prompts[index]))
 
     def with_probe(self) -> "Questions":
         """These questions, and a last one whose answer the model alone decides, if there is none such."""
         if not self.decoding.temperature and not self.decoding.constraint:
             return self
-        prompt, limit = min(zip(self.prompts, self.limits, strict=True), key=lambda pair: len(pair[0]))
-        limits = [*self.limits, min(limit, PROBE_TOKENS)]
-        return replace(self, prompts=[*self.prompts, prompt], limits=limits, probe=len(self.prompts))
+        copied, probe = self.shortest, len(self.prompts)
+        limits = [*self.limits, min(self.limits[copied], PROBE_TOKENS)]
+        scenes = {**self.scenes, probe: self.scenes[copied]} if self.scenes else {}
+        return replace(self, prompts=[*self.prompts, self.prompts[copied]], limits=limits, probe=probe, scenes=scenes)
 
     def decoding_of(self, index: int) -> Decoding:
         return Decoding() if index == self.probe else self.decoding
@@ -72,14 +81,18 @@ class Questions:
         """Where each prompt's answers start in the list of all answers, and lastly that list's length."""
         return list(accumulate((self.decoding_of(index).samples for index in range(len(self.prompts))), initial=0))
 
-    def batches(self, size: int) -> Iterator[tuple[int, list[int]]]:
-        """A limit, and the indices of up to `size` prompts that share it and their decoding, of similar length."""
-        alike: dict[tuple[int, bool], list[int]] = {}
+    def batches(self, size: int, with_images: int = 1) -> Iterator[tuple[int, list[int]]]:
+        """A limit, and the indices of up to `size` prompts that share it and their decoding, of similar length.
+
+        Prompts that have images come apart from the others, `with_images` at a time.
+        """
+        alike: dict[tuple[int, bool, bool], list[int]] = {}
         for index in sorted(range(len(self.prompts)), key=lambda index: -len(self.prompts[index])):
-            alike.setdefault((self.limits[index], index == self.probe), []).append(index)
-        for (limit, _), indices in alike.items():
-            for start in range(0, len(indices), size):
-                yield limit, indices[start : start + size]
+            alike.setdefault((self.limits[index], index == self.probe, index in self.scenes), []).append(index)
+        for (limit, _, has_images), indices in alike.items():
+            most = min(size, with_images) if has_images else size
+            for start in range(0, len(indices), most):
+                yield limit, indices[start : start + most]
 
     def progress_bar(self) -> "tqdm[None]":
         return tqdm(total=self.first_answers()[-1], desc="Answering", unit="answer", leave=False)

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ import torch
 
 from sft.engine import handover, inside
 from sft.engine.completions import complete
+from sft.engine.flags import image_flags
 from sft.engine.handover import Parcel
 from sft.engine.inside.checksum import Checksum
 from sft.engine.interface import Answer, Bucket, Questions
@@ -38,7 +40,7 @@ class Vllm:
         launch.log.parent.mkdir(parents=True, exist_ok=True)
         launch.log.touch()
         self._log_start = launch.log.stat().st_size
-        self._server = place.start(launch)
+        self._server = place.start(replace(launch, flags=[*image_flags(launch.exchange / "model"), *launch.flags]))
         transport = httpx2.HTTPTransport(uds=str(self._server.socket), limits=httpx2.Limits(max_connections=None))
         self._http = httpx2.Client(transport=transport, base_url="http://vllm", trust_env=False)
         if wait:
@@ -104,6 +106,8 @@ class Vllm:
         return expected
 
     def generate(self, questions: Questions) -> list[Answer]:
+        if questions.scenes:  # What an earlier vision tower made of an image must not serve these weights.
+            self._post("/reset_encoder_cache")
         client = openai.OpenAI(
             base_url="http://vllm/v1", api_key="unused", http_client=self._http, timeout=None, max_retries=0
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from sft.data.preludes import with_defaults
@@ -52,6 +53,8 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
         commit = None if Path(base).is_dir() else Path(cached_file(base, "config.json", revision=pinned)).parent.name
         own_tokenizer = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, **options)
+        if takes_images(config):
+            _adopt_the_processors_template(tokenizer, name if own_tokenizer else base, pinned)
     except InputError:
         raise
     except (OSError, ValueError, KeyError) as error:
@@ -76,6 +79,11 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
     )
 
 
+def takes_images(config: Any) -> bool:
+    known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return known and not getattr(config, "is_encoder_decoder", False)
+
+
 def stop_ids_of(config: Any) -> list[int]:
     ids = getattr(config, "eos_token_id", None)
     return [ids] if isinstance(ids, int) else list(ids or [])
@@ -83,6 +91,15 @@ def stop_ids_of(config: Any) -> list[int]:
 
 def context_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+
+def _adopt_the_processors_template(tokenizer: Any, source: str, revision: str | None) -> None:
+    """Older models keep it in a file of its own, and their tokenizer's, if any, may not print images."""
+    for name in ("chat_template.jinja", "chat_template.json"):
+        if path := cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False):
+            if name.endswith(".json"):
+                tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]
+            return
 
 
 def _read_template(path: Path) -> str:

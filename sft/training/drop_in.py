@@ -1,5 +1,6 @@
 """The trainer for a user's own TRL script."""
 
+import copy
 import inspect
 import logging
 from contextlib import closing
@@ -13,6 +14,7 @@ from sft.data.examples import Exam, make_exam
 from sft.data.rendering import Renderer
 from sft.data.rows import Forms, fingerprint
 from sft.data.trl_rows import from_trl
+from sft.data.vision import Vision
 from sft.engine.places import choose_place
 from sft.errors import EngineError, InputError, ScorerError
 from sft.run.log import logged_to
@@ -72,7 +74,14 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         if self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
             mode = "min" if selection.lower_is_better else "max"
             self.args.lr_scheduler_kwargs = (self.args.lr_scheduler_kwargs or {}) | {"mode": mode}
-        renderer = Renderer(self._tokenizer, stop_ids_of(self.model.generation_config), chat, Forms.of(rows))
+        tokenizer, vision = self._tokenizer, None
+        if self._is_vlm:  # TRL renders with the processor's template.
+            tokenizer, vision = (
+                copy.copy(tokenizer),
+                Vision("the model", None, self.model.config, self.processing_class),
+            )
+            tokenizer.chat_template = self.processing_class.chat_template or tokenizer.chat_template
+        renderer = Renderer(tokenizer, stop_ids_of(self.model.generation_config), chat, Forms.of(rows), vision)
         if not renderer.template.knows_tools:
             raise InputError("eval_dataset has tools, which the chat template does not print. Use one that does.")
         exam = make_exam(rows, renderer, context_of(self.model.config), self._max_new_tokens)
@@ -112,15 +121,21 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
     def _compare_with_trls_rendering(self, exam: Exam) -> None:
         rows, args = self.eval_dataset, self.args
         comparable = isinstance(rows, Dataset) and len(rows) == len(exam.prompts) and "input_ids" in rows.column_names
-        if comparable and not (args.packing or args.eval_packing or args.shuffle_dataset):
-            pairs = zip(exam.prompts, rows["input_ids"], strict=True)
-            if odd := [n for n, (ours, its) in enumerate(pairs, 1) if ours[: len(its)] != its[: len(ours)]]:
-                logger.warning(
-                    "In %d evaluation rows, first row %d, TRL joins the prompt's end and the answer into one token. "
-                    "Training never sees such a prompt whole, which can lower the score.",
-                    len(odd),
-                    odd[0],
-                )
+        if self._is_vision_dataset:  # Such rows get their tokens only from the collator.
+            collate: Any = self.data_collator
+            theirs = (collate([row])["input_ids"][0].tolist() for row in rows)
+            cause = "makes other tokens of the prompt than evaluation does"
+        elif comparable and not (args.packing or args.eval_packing or args.shuffle_dataset):
+            theirs, cause = rows["input_ids"], "joins the prompt's end and the answer into one token"
+        else:
+            return
+        pairs = zip(exam.prompts, theirs, strict=True)
+        if odd := [n for n, (ours, its) in enumerate(pairs, 1) if ours[: len(its)] != its[: len(ours)]]:
+            logger.warning(
+                "In %d evaluation rows, first row %d, TRL %s. "
+                "Training never sees such a prompt whole, which can lower the score.",
+                *(len(odd), odd[0], cause),
+            )
 
     def _exam(self, dataset: Any) -> Exam:
         rows, _ = from_trl(dataset)

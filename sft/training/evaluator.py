@@ -63,7 +63,8 @@ class Evaluator:
         """Without a `swap`, the embedded engine answers."""
         self._model, self._swap = model, swap
         self._exam, self._renderer, self._scorer = examiner.exam, examiner.renderer, examiner.scorer
-        questions = Questions(self._exam.prompts, self._exam.limits, self._renderer.stop_ids, examiner.decoding)
+        exam = self._exam
+        questions = Questions(exam.prompts, exam.limits, self._renderer.stop_ids, examiner.decoding, scenes=exam.scenes)
         self._questions = questions.with_probe() if swap else questions
         self._references = self._renderer.render(self._exam.rows) if examiner.measures_loss else None
         self._report = examiner.reports_to and LiveReport(examiner.reports_to, examiner.selection)

@@ -4,7 +4,6 @@ import copy
 import json
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any
 
 from safetensors.torch import load_file
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import cached_file
 
+from sft.data.processors import processor_files
 from sft.data.rendering import REMEMBERED_FORMS, Renderer
 from sft.engine.handover import checksum_of, summed, write_bucket
 from sft.engine.inside.checksum import Checksum
@@ -41,7 +40,9 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     generation.update(eos_token_id=renderer.stop_ids, use_cache=True, _from_model_config=False)
     generation.to_json_file(folder / "generation_config.json")
 
-    if config.get_text_config() is not config:  # vLLM wants a vision model's processor even for text.
+    if renderer.vision:
+        renderer.vision.save(folder)
+    elif config.get_text_config() is not config:  # vLLM wants a vision model's processor even for text.
         for path in _processor_files(plain.name_or_path):
             shutil.copyfile(path, folder / path.name)
     _write_tokenizer(renderer, folder)
@@ -85,8 +86,4 @@ def _write_tokenizer(renderer: Renderer, folder: Path) -> None:
 
 @cache
 def _processor_files(source: str) -> list[Path]:
-    found = []
-    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
-        with suppress(OSError, ValueError):  # A model has some of them, and one made in memory has none.
-            found.append(Path(cached_file(source, name)))
-    return found
+    return processor_files(source)

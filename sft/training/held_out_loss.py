@@ -33,7 +33,8 @@ def _one_pass(model: Any, rows: list[Tokens]) -> list[float]:
     tokens = torch.tensor([(row.prompt + row.answer + [0] * width)[:width] for row in rows], device=model.device)
     kept = width - min(len(row.prompt) for row in rows)
     sums = []
-    for row, logits, targets in zip(rows, last_logits(model, tokens, kept), tokens[:, -kept:], strict=True):
+    predicted = last_logits(model, tokens, kept, [row.scene for row in rows])
+    for row, logits, targets in zip(rows, predicted, tokens[:, -kept:], strict=True):
         start = len(row.prompt) - (width - kept)
         parts = (part[start : start + len(row.answer)].split(_TOKENS_IN_FLOAT) for part in (logits, targets))
         losses = [cross_entropy(a.float(), b, reduction="sum") for a, b in zip(*parts, strict=True)]

@@ -8,11 +8,11 @@ import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.utils import load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from sft.errors import InputError, one_line
 from sft.settings import Settings
-from sft.training.description import ModelDescription
+from sft.training.description import ModelDescription, takes_images
 
 
 def training_dtype() -> torch.dtype:
@@ -30,7 +30,7 @@ def load_model(
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
     try:
         model = _complete(
-            AutoModelForCausalLM,
+            _kind(description.config),
             description.base,
             config=description.config,
             revision=description.base_commit,
@@ -64,7 +64,7 @@ def model_without_weights(description: ModelDescription, settings: Settings, dty
     config, adapter = copy.deepcopy(description.config), lora_config(settings)
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+            model = _kind(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
             return get_peft_model(model, adapter) if adapter else model
     except ValueError as error:
         raise InputError(
@@ -85,6 +85,11 @@ def load_checkpoint(model: Any, checkpoint: Path) -> None:
     else:
         # Trainer would match saved names against live ones, and only warn in the models where they differ.
         model.load_state_dict(_complete(type(model), str(checkpoint), dtype=model.dtype).state_dict())
+
+
+def _kind(config: Any) -> Any:
+    """A model keeps its vision tower whatever the rows hold, so that its checkpoints suit any rows."""
+    return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
 
 
 def _complete(kind: Any, source: str, **options: Any) -> Any:

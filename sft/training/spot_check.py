@@ -18,12 +18,10 @@ _TOLERANCE = 0.2
 
 def spot_check(model: Any, questions: Questions, answers: Sequence[Answer]) -> None:
     """Only a greedy, free answer can be checked, so other questions come `with_probe`."""
-    index = questions.probe
-    if index is None:
-        index = min(range(len(answers)), key=lambda index: len(questions.prompts[index]))
+    index = questions.shortest if questions.probe is None else questions.probe
     tokens = answers[questions.first_answers()[index]].tokens[:PROBE_TOKENS]
     inputs = torch.tensor([questions.prompts[index] + tokens], device=model.device)
-    logits = last_logits(model, inputs, len(tokens))[0].float()
+    logits = last_logits(model, inputs, len(tokens), [questions.scenes.get(index)])[0].float()
     best, chosen = logits.amax(-1), logits.gather(-1, inputs[0, -len(tokens) :, None])[:, 0]
     if not (best - chosen).sum() <= _TOLERANCE * (best - logits.mean(-1)).sum():
         raise EngineError(f"vLLM's answer to prompt {index + 1} is not one that this step's model would give")

@@ -50,7 +50,12 @@ class Engine:
 
     def __init__(self, flags):
         self.flags = flags
-        self.model = FusedLlama(json.loads(Path(flags.model, "config.json").read_text()))
+        config, self.eyes = json.loads(Path(flags.model, "config.json").read_text()), None
+        if "vision_config" in config:
+            from mock_vision import Eyes  # It imports transformers, which takes seconds.
+
+            self.eyes = Eyes(flags.model)
+        self.model = self.eyes.model if self.eyes else FusedLlama(config)
         self.tokenizer = Tokenizer.from_file(str(Path(flags.model, "tokenizer.json")))
         self.asleep = set()
         self.naps = 0
@@ -87,14 +92,14 @@ class Engine:
             return {"error": "OutOfMemoryError: CUDA out of memory"}
         return getattr(self, method)(*arguments)
 
-    def answer(self, prompt, limit, sampler):
+    def answer(self, prompt, limit, sampler, images=()):
         """Yields tokens, then the finish reason. A cached prefix keeps answering from the weights it met."""
         naps, tokens = self.naps, []
         model = self.model
         if len(prompt) > BLOCK:
             model = self.prefix_cache.setdefault(tuple(prompt[:BLOCK]), copy.deepcopy(model))
         while len(tokens) < limit:
-            tokens.append(sampler.pick(model.next_logits(prompt + tokens), tokens))
+            tokens.append(sampler.pick(model.next_logits(prompt + tokens, *images), tokens))
             if self.naps != naps:
                 yield "abort"
                 return
@@ -124,6 +129,8 @@ class Handler(BaseHTTPRequestHandler):
         note(url.path, query=query, body=body)
         if url.path == "/v1/completions":
             return self.complete(body)
+        if url.path == "/v1/chat/completions":
+            return self.chat(body)
         if os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
             return self.reply(status=404)
         if url.path == "/collective_rpc":
@@ -134,11 +141,21 @@ class Handler(BaseHTTPRequestHandler):
             engine.wake(query.get("tags", []))
         elif url.path == "/reset_prefix_cache":
             engine.prefix_cache.clear()
+        elif url.path == "/reset_encoder_cache":
+            engine.eyes.encoded.clear()
         else:
             return self.reply(status=404)
         return self.reply()
 
-    def complete(self, body):
+    def chat(self, body):
+        if not engine.flags.trust_request_chat_template:
+            return self.reply({"error": {"message": "Chat template is passed with request", "code": 400}}, 400)
+        with LOCK:
+            prompt, images = engine.eyes.read(body)
+        prompt = prompt[1:] if fault("other_image_tokens") else prompt
+        return self.complete(body | {"prompt": [prompt]}, [images * (not fault("blind"))])
+
+    def complete(self, body, images=()):
         prompts, limit = body["prompt"], body.get("max_tokens", 16)
         if len(prompts) > 1024 or max(map(len, prompts)) + limit > engine.flags.max_model_len:
             return self.reply({"error": {"message": "the request is too long"}}, 400)
@@ -159,9 +176,11 @@ class Handler(BaseHTTPRequestHandler):
             indices.pop()
         garbage, crashes, hangs, errs, aborts = map(fault, ["garbage", "crash", "hang", "error_event", "abort"])
         for index, prompt in reversed(list(zip(indices, prompts, strict=False))):
-            self.send({"choices": [{"index": index, "prompt_token_ids": prompt, "token_ids": []}]})
+            echo = {"prompt_token_ids": prompt}  # A chat has it beside the choices.
+            choice = {"index": index, "token_ids": []}
+            self.send({"choices": [choice], **echo} if images else {"choices": [choice | echo]})
             sampler = Sampler(body, index % samples, engine.tokenizer)
-            pieces = [3] * limit + ["length"] if garbage else engine.answer(prompt, limit, sampler)
+            pieces = [3] * limit + ["length"] if garbage else engine.answer(prompt, limit, sampler, images)
             for piece in pieces:
                 if crashes:
                     os._exit(1)
@@ -185,6 +204,7 @@ if __name__ == "__main__":
     parser.add_argument("--uds", required=True)
     parser.add_argument("--worker-extension-cls", required=True)
     parser.add_argument("--max-model-len", type=int, required=True)
+    parser.add_argument("--trust-request-chat-template", action="store_true")
     flags, _ = parser.parse_known_args()
     worker = subprocess.Popen(["sleep", "3600"])  # Like vLLM's worker, it does not watch its parent.
     note(

@@ -1,0 +1,128 @@
+"""Prompts with images: their tokens, and what a model takes beside those. Pixels are read only when needed."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sft.data.pictures import Picture
+from sft.data.processors import load_processor, processor_files
+from sft.errors import InputError, one_line
+
+_REFUSED = {
+    "paligemma": "its prompt attends in both directions",
+    "mllama": "it sees images by cross-attention",
+    "idefics": "it sees images by cross-attention",
+}
+_MOST_REMEMBERED = 256
+
+
+class Unseeable(Exception):
+    """The processor raised for a prompt's images."""
+
+
+class Vision:
+    """A vision-language model's processor. Rows of text never load it."""
+
+    def __init__(self, source: str, revision: str | None, config: Any, given: Any = None) -> None:
+        """`given` is a processor that a script has loaded, and maybe changed."""
+        self._source, self._revision, self._config, self._given = source, revision, config, given
+        self._known: dict[object, list[int]] = {}
+        self._files = [] if given else processor_files(source, revision)
+
+    @cached_property
+    def processor(self) -> Any:
+        kind = self._config.model_type
+        if reason := _REFUSED.get(kind):
+            raise InputError(f"sft cannot give images to a {kind} model, because {reason}. Use another model.")
+        processor = self._given or load_processor(self._source, self._revision, self._config)
+        if not getattr(processor, "image_token", None):
+            raise InputError(
+                f"The rows have images, and {self._source} has no processor that gives them a place among the "
+                "tokens. Use a whole copy of the model, or another model."
+            )
+        return processor
+
+    @property
+    def mark(self) -> str:
+        """What a chat template prints for an image."""
+        return str(self.processor.image_token)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(b"\0".join(path.read_bytes() for path in self._files)).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        if self._given:
+            self._given.save_pretrained(folder)
+        for path in self._files:
+            shutil.copyfile(path, folder / path.name)
+
+    def tokens(self, scene: "Scene") -> list[int]:
+        """The prompt, with as many tokens for each image as the model takes."""
+        # Processors go by an image's size. `image_inputs` would notice one that does not.
+        key = scene.text, tuple(picture.shape() for picture in scene.pictures)
+        if key not in self._known:
+            if len(self._known) == _MOST_REMEMBERED:
+                self._known.clear()
+            try:
+                self._known[key] = self.process([scene])["input_ids"][0].tolist()
+            except (ValueError, ArithmeticError) as error:
+                raise Unseeable(f"{one_line(error):.200}") from None
+        return list(self._known[key])
+
+    def process(self, scenes: Sequence["Scene"]) -> dict[str, Any]:
+        return dict(
+            self.processor(
+                text=[scene.text for scene in scenes],
+                images=[[picture.pixels() for picture in scene.pictures] for scene in scenes],
+                add_special_tokens=False,  # The chat template has written them.
+                padding=len(scenes) > 1,
+                return_attention_mask=True,
+                return_tensors="pt",
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A prompt that has images."""
+
+    text: str
+    """As the chat template prints it, with one mark for each image."""
+    pictures: tuple[Picture, ...]
+    vision: Vision = field(compare=False, repr=False)
+
+
+def image_inputs(
+    scenes: Sequence[Scene | None], tokens: torch.Tensor, dtype: torch.dtype, starts: Sequence[int] | None = None
+) -> dict[str, Any]:
+    """What a model takes beside `tokens`, whose rows begin with the prompts of `scenes`, or hold them from `starts`."""
+    shown = {row: scene for row, scene in enumerate(scenes) if scene}
+    if not shown:
+        return {}
+    inputs = next(iter(shown.values())).vision.process(list(shown.values()))
+    prompts, masks = inputs.pop("input_ids"), inputs.pop("attention_mask").bool()
+    # Some models are told which tokens are an image's. All others, the answer's too, are of type 0.
+    types = {name: torch.zeros_like(tokens) for name in inputs if name.endswith("token_type_ids")}
+    for at, (row, scene) in enumerate(shown.items()):
+        prompt, start = prompts[at][masks[at]].tolist(), starts[row] if starts else 0
+        place = row, slice(start, start + len(prompt))
+        if tokens[place].tolist() != prompt:
+            raise InputError(
+                f"The model's processor now gives other tokens for the prompt with {scene.pictures[0].path}. "
+                "Use a model whose image tokens depend on nothing but the image's size."
+            )
+        for name, whole in types.items():
+            whole[place] = inputs[name][at][masks[at]]
+    return {name: _placed(value, tokens.device, dtype) for name, value in inputs.items()} | types
+
+
+def _placed(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(device, dtype if value.is_floating_point() else None)

@@ -1,0 +1,158 @@
+"""From rows with images to tokens and batches."""
+
+import base64
+import io
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from PIL import Image
+from transformers import PaliGemmaConfig
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from sft.commands.preparation import prepare
+from sft.data import cache, tokenized
+from sft.data.sequences import NO_LOSS
+from sft.data.splits import load_rows
+from sft.data.vision import Vision
+from sft.errors import InputError
+from sft.settings import Settings, resolve
+from sft.training.description import describe
+from sft.training.image_batches import ImageCollator
+from tests.support import drawings, tiny, tiny_vision
+
+ROW = {"prompt": "colour of", "image": "blue.png", "res": "sky"}
+TEXT_ROW = {"prompt": "ping", "res": "yes"}
+CHAT = {
+    "messages": [
+        {"role": "user", "content": "colour of <image>"},
+        {"role": "assistant", "content": "sky"},
+        {"role": "user", "content": "<image> and"},
+        {"role": "assistant", "content": "coal"},
+    ],
+    "images": ["blue.png", "red.png"],
+}
+
+
+@pytest.fixture
+def prepared(vision_model, tmp_path):
+    drawings.draw(tmp_path / "blue.png", "blue")
+    drawings.draw(tmp_path / "red.png", "red", size=(96, 32))
+
+    def prepared(train, test=(ROW,), **flags):
+        (tmp_path / "d.json").write_text(json.dumps({"train": train, "test": test}))
+        settings = resolve(Settings, {"model": vision_model(), "dataset": tmp_path / "d.json"} | flags)
+        return prepare(settings, describe(settings), load_rows(settings), uses_vllm=False)
+
+    return prepared
+
+
+def trained(plan):
+    return [plan.renderer.text_of([t for t in labels if t != NO_LOSS]) for labels in plan.dataset["labels"]]
+
+
+def batch_of(plan):
+    return ImageCollator(DataCollatorForLanguageModeling(0), plan.scene_of, torch.float32)(list(plan.dataset))
+
+
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+def test_the_tokens_are_the_processors_and_only_answers_carry_loss(prepared, vision_model, tmp_path, family):
+    plan = prepared([CHAT], [CHAT], model=vision_model(family))
+    (tokens,), (prompt,) = plan.dataset["input_ids"], plan.exam.prompts
+    assert tokens[: len(prompt)] == prompt
+    assert trained(plan) == ["sky<|end|>coal<|end|>"]
+    processor = plan.renderer.vision.processor
+    text = processor.apply_chat_template(plan.renderer.template.shaped(plan.exam.rows[0].turns)).removesuffix("\n")
+    images = [Image.open(tmp_path / name) for name in CHAT["images"]]
+    theirs, ours = processor(text=[text], images=[images], return_tensors="pt"), batch_of(plan)
+    assert all(torch.equal(ours[name], tensor) for name, tensor in theirs.items())
+
+
+def test_each_sequence_of_a_rewritten_conversation_has_its_own_images(prepared, tmp_path):
+    forgetful = tiny_vision.template().replace("<|start|>", "<|start|>{{ '!' if loop.last }}", 1)
+    (tmp_path / "t.jinja").write_text(forgetful)
+    plan = prepared([CHAT], chat_template=tmp_path / "t.jinja")
+    assert [len(plan.scene_of(sequence).pictures) for sequence in plan.dataset] == [1, 2]
+
+
+def test_a_cut_row_keeps_whole_images_or_none(prepared):
+    whole, seen = len(prepared([CHAT]).dataset["labels"][0]), set()
+    text = {"messages": [{"role": "user", "content": "ping"}, {"role": "assistant", "content": "yes"}]}
+    for limit in range(whole, 11, -3):
+        plan = prepared([CHAT, text], max_length=limit, bad_rows="cut")
+        scene = plan.scene_of and plan.scene_of(plan.dataset[0])
+        seen.add(len(scene.pictures) if scene else 0)
+        if scene:
+            image_tokens = (batch_of(plan)["input_ids"] == plan.renderer.vision.processor.image_token_id).sum()
+            assert image_tokens == 4 * len(scene.pictures)
+    assert seen == {0, 1, 2}
+
+
+def test_tools_listed_as_text_leave_the_image_in_its_place(prepared):
+    row = ROW | {"tools": [{"type": "function", "function": {"name": "look"}}]}
+    (scene,) = prepared([row], [row]).exam.scenes.values()
+    assert '{"name": "look"}\n\n<image>colour of<|end|>' in scene.text
+
+
+def test_cached_tokens_find_embedded_images_and_follow_the_processor(prepared, vision_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "cached_assets_path", partial(cache.cached_assets_path, assets_dir=tmp_path / "cache"))
+    monkeypatch.setattr(tokenized, "FEWEST_CACHED", 1)
+    from_file = batch_of(prepared([ROW]))
+    url = "data:image/png;base64," + base64.b64encode((tmp_path / "blue.png").read_bytes()).decode()
+    (tmp_path / "blue.png").unlink()
+    rows = [ROW | {"image": url}]
+    assert torch.equal(batch_of(prepared(rows, rows))["pixel_values"], from_file["pixel_values"])
+    other = shutil.copytree(vision_model(), tmp_path / "other")
+    (other / "processor_config.json").write_text('{"processor_class": "Idefics3Processor", "image_seq_len": 5}')
+    assert batch_of(prepared(rows, rows, model=other))["input_ids"].numel() == from_file["input_ids"].numel() + 1
+
+
+@pytest.mark.parametrize("kind", ["turned", "transparent", "palette", "16 bits"])
+def test_the_engine_is_sent_the_pixels_that_training_sees(prepared, tmp_path, kind):
+    exif = Image.Exif()
+    exif[274] = 6
+    image, options, size, colour = {
+        "turned": (Image.new("RGB", (8, 4), "red"), {"exif": exif}, (4, 8), (255, 0, 0)),
+        "transparent": (Image.new("RGBA", (8, 4)), {}, (8, 4), (255, 255, 255)),
+        "palette": (Image.new("P", (8, 4)), {"transparency": 0}, (8, 4), (255, 255, 255)),
+        "16 bits": (Image.new("I;16", (8, 4), 257 * 100), {}, (8, 4), (100, 100, 100)),
+    }[kind]
+    image.save(tmp_path / "blue.png", **options)
+    (picture,) = prepared([ROW]).exam.scenes[0].pictures
+    sent = Image.open(io.BytesIO(base64.b64decode(picture.data_url().partition(",")[2])))
+    assert [(one.size, one.getpixel((0, 0))) for one in (picture.pixels(), sent)] == [(size, colour)] * 2
+    assert not sent.getexif()
+
+
+def test_an_image_that_changes_during_the_run_ends_it(prepared, tmp_path):
+    plan = prepared([ROW])
+    drawings.draw(tmp_path / "blue.png", "green")
+    with pytest.raises(InputError, match=r"blue\.png has changed since the rows were read"):
+        batch_of(plan)
+
+
+def test_an_image_that_the_processor_refuses_is_its_rows_fault(prepared, vision_model, tmp_path):
+    Image.new("RGB", (900, 2)).save(tmp_path / "thin.png")
+    rows, model = [ROW, ROW | {"image": "thin.png"}], vision_model("qwen2_vl")
+    with pytest.raises(InputError, match=r"row 2 is refused by its processor .*aspect ratio"):
+        prepared(rows, model=model)
+    assert trained(prepared(rows, model=model, bad_rows="drop")) == ["sky<|end|>"]
+
+
+def test_what_would_lose_the_images_is_refused(prepared, vision_model, model_dir, tmp_path):
+    with pytest.raises(InputError, match="row 2 has an image, and the model takes only text"):
+        prepared([TEXT_ROW, ROW], model=model_dir, bad_rows="drop")
+    with pytest.raises(InputError, match="--trainer sets packing"):
+        prepared([ROW], trainer={"packing": True})
+    with pytest.raises(InputError, match="row 1 holds '<image>'"):
+        prepared([{"prompt": "<image>", "res": "sky"}])
+    (tmp_path / "t.jinja").write_text(tiny.TEMPLATE)
+    with pytest.raises(InputError, match="row 1 has 1 images, for which it prints 0 marks"):
+        prepared([ROW], chat_template=tmp_path / "t.jinja")
+    bare = shutil.copytree(vision_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
+    with pytest.raises(InputError, match=r"The rows have images, and the processor of .* cannot be loaded"):
+        prepared([ROW], model=bare)
+    with pytest.raises(InputError, match="cannot give images to a paligemma model"):
+        _ = Vision(str(bare), None, PaliGemmaConfig()).processor
