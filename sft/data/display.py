@@ -12,6 +12,8 @@ from sft.data.sequences import NO_LOSS
 
 _BINS, _BAR = 8, 40
 _LONGEST_STRETCH = 600
+_RUN = re.compile(r"(<[^<>]{1,40}>)\1{7,}")
+"""Of an image's tokens."""
 # Control characters but for tab and newline, and those that reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -50,6 +52,7 @@ def stretches(tokens: Sequence[int], labels: Sequence[int], renderer: Renderer) 
 
 
 def marked(text: str, has_loss: bool, colour: bool) -> str:
+    text = _RUN.sub(lambda run: f"{run[1]}[{len(run[0]) // len(run[1])} times]", text)
     if len(text) > _LONGEST_STRETCH:
         half = _LONGEST_STRETCH // 2
         text = f"{text[:half]} [... {len(text) - 2 * half:,} characters not shown ...] {text[-half:]}"

@@ -173,7 +173,7 @@ class Renderer:
         if not self.vision and row.images:
             raise InputError(
                 f"{row.where} has an image, and the model takes only text. "
-                "Use a vision-language model, or remove the images."
+                "Train or score a vision-language model, or remove the images."
             )
         if not self.forms.tools and row.uses_tools:
             return Fault(UNRENDERED, row.where, "has tools, and the training rows had none")

@@ -66,10 +66,11 @@ def _parts(family, text, ids):
             {"processor_class": "Idefics3Processor", "image_seq_len": 4},
         )
     if family == "llava":
+        as_clip = {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
         return (
             config | {"image_token_index": ids["<image>"], "vision_feature_layer": -1},
             {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": square},
-            {"processor_class": "LlavaProcessor", "patch_size": 8},
+            {"processor_class": "LlavaProcessor", "patch_size": 8} | as_clip,
         )
     if family == "gemma3":
         marks = {"image_token_index": ids["<image>"], "boi_token_index": ids["<boi>"], "eoi_token_index": ids["<eoi>"]}

@@ -12,6 +12,7 @@ from PIL import Image
 from transformers import PaliGemmaConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from sft import cli
 from sft.commands.preparation import prepare
 from sft.data import cache, tokenized
 from sft.data.sequences import NO_LOSS
@@ -68,6 +69,12 @@ def test_the_tokens_are_the_processors_and_only_answers_carry_loss(prepared, vis
     images = [Image.open(tmp_path / name) for name in CHAT["images"]]
     theirs, ours = processor(text=[text], images=[images], return_tensors="pt"), batch_of(plan)
     assert all(torch.equal(ours[name], tensor) for name, tensor in theirs.items())
+
+
+def test_inspect_counts_an_images_tokens(vision_model, tmp_path, capsys):
+    dataset = drawings.write_dataset(tmp_path, each=1, scored=1)
+    assert cli.run(["inspect", "--model", str(vision_model("llava")), "--dataset", str(dataset)]) == 0
+    assert "<image>[16 times]colour of the<|end|>\n<|start|>assistant\n[[sky<|end|>]]" in capsys.readouterr().out
 
 
 def test_each_sequence_of_a_rewritten_conversation_has_its_own_images(prepared, tmp_path):

@@ -15,6 +15,7 @@ from tests.support import drawings, tiny, tiny_vision
 
 TEXT_ROW = {"prompt": "ping", "res": "yes"}
 LEARNING = {"max_steps": 60, "eval_steps": 60, "batch_size": 6, "learning_rate": 3e-3}
+RECOMPUTED = {"gradient_checkpointing": True}
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_a_model_learns_pictures_and_text_and_best_is_what_was_scored(job, visio
     assert math.isclose(row["loss"][0], alone, rel_tol=1e-2)
 
 
-@pytest.mark.parametrize("recipe", [{}, {"lora": 4}, {"qlora": 4}], ids=str)
+@pytest.mark.parametrize("recipe", [{}, {"lora": 4}, {"qlora": 4, "trainer": RECOMPUTED}], ids=str)
 def test_a_checkpoint_and_best_score_alone_as_in_training(job, vision_model, shapes, tmp_path, recipe):
     run = job("chrf", model=vision_model(), dataset=shapes, eval_steps=4, eval_loss=True, **recipe)["output_dir"]
     during = tiny.evaluation(run, 4)
