@@ -86,7 +86,7 @@ def by_the_usual_script(folder, run, steps, train, exam, renderer):
         engine.stop()
     model.to("cuda")
     watch.lap("swap")
-    parts = watch.seconds | {"step": statistics.fmean(clock.seconds())}
+    parts = watch.seconds | {"step": statistics.median(clock.seconds())}  # One of them may compile a kernel.
     del parts["train"]
     evaluation = parts["swap"] + parts["start_vllm"] + parts["answers"]
     total = parts["load"] + steps * parts["step"] + EVALUATIONS * evaluation + (EVALUATIONS - 1) * parts["checkpoint"]

@@ -42,6 +42,7 @@ def measure(way, flags, columns, tokenizer):
     trainer.add_callback(clock)
     loss = trainer.train().training_loss
     result = {"mean_s": round(statistics.fmean(clock.seconds()), 4), "mean_loss": round(loss, 4)}
+    result["median_s"] = round(statistics.median(clock.seconds()), 4)  # Stock TRL may compile a kernel in any step.
     if "packed" in way:
         tokens = 4 * statistics.fmean(map(len, trainer.train_dataset["input_ids"]))
         result["tokens_a_second"] = round(tokens / result["mean_s"])

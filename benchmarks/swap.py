@@ -6,6 +6,7 @@ timed, so the answers are cut short.
 
 import json
 import statistics
+import sys
 from dataclasses import replace
 
 import psutil
@@ -51,6 +52,7 @@ class SwapAfterEachStep(TrainerCallback):
         free, total = torch.cuda.mem_get_info()
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self.memory.append(((total - free) // MIB, sum(process.memory_info().rss for process in processes) // MIB))
+        print(mode, expandable, round(swap_seconds(watch.seconds), 3), self.memory[-1], file=sys.stderr)
 
 
 def train_and_swap(kinds, flags):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sft.commands.grading import grading
+from sft.commands.grading import examiner_for, grading
 from sft.commands.preparation import Preparation, Rendered, plan, render
 from sft.data.display import histogram, inert, listing, marked, spread, stretches
 from sft.data.findings import Findings
@@ -24,14 +24,16 @@ def run(settings: InspectSettings) -> int:
     """Faults that `train` would refuse end this too, but only after all of them have been shown."""
     with progress_on_stderr():
         splits = load_rows(settings, settle=False)
-        grading(settings, splits.evaluation)
+        scorer, selection = grading(settings, splits.evaluation)
         model = describe(settings)
         rendered = render(settings, model, splits)
     findings = Findings([*splits.findings, *rendered.findings])
     if not settings.json:
         _print(listing(findings, settings.bad_rows))
     with progress_on_stderr():
-        prepared = plan(settings, model, splits, rendered, choose_place(settings) is not None)
+        place = choose_place(settings)
+        prepared = plan(settings, model, splits, rendered, place is not None)
+        examiner_for(settings, prepared.exam, prepared.renderer, scorer, selection, place)  # For what it refuses.
     if settings.json:
         _print(map(json.dumps, _rows(splits, rendered)))
     else:

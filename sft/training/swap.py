@@ -89,7 +89,8 @@ class Swap:
         try:
             checksum, answers = swap(questions, optimizer, watch)
             self._parking.bring_back()
-            spot_check(self._model, questions, answers)  # While the optimizer is on its way back.
+            # While the optimizer is on its way back.
+            spot_check(self._model, questions, answers, self.plan.engine.quantized)
         except BaseException:
             self.stop()  # The trainer needs the room, and the engine's state is unknown.
             self._parking.bring_back()
