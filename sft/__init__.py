@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sft.api import train_and_evaluate
+from sft.api import generate, train_and_evaluate
 
 if TYPE_CHECKING:
     from sft.training.drop_in import SFTTrainerWithVLLMEval
 
-__all__ = ["SFTTrainerWithVLLMEval", "train_and_evaluate"]
+__all__ = ["SFTTrainerWithVLLMEval", "generate", "train_and_evaluate"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The Python counterpart of the command line."""
 
+from collections.abc import Iterable
 from os import PathLike
 from typing import Any
 
@@ -36,3 +37,16 @@ def train_and_evaluate(
         "test_metrics": outcome.test and outcome.test.metrics,
         "unscored": list(outcome.unscored),
     }
+
+
+def generate(model: str | PathLike[str], prompts: Iterable[Any], **settings: Any) -> list[dict[str, Any]]:
+    """Do what `sft generate` does, in memory. `settings` are its flags, less `dataset` and `output`.
+
+    A prompt is a text, a list of turns, or a row as a file would hold it. Returns a dict for each, in their order:
+    `id`, `answer`, `finish_reason` and `error`. Bad settings raise `ValueError`.
+    """
+    from sft.commands.generate import generate
+    from sft.settings import resolve
+    from sft.settings.generate import AnswerSettings
+
+    return generate(resolve(AnswerSettings, {"model": model, **settings}), prompts)

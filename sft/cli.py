@@ -19,6 +19,7 @@ from sft.settings.base import Group
 from sft.settings.config_file import flag_name
 from sft.settings.doctor import DoctorSettings
 from sft.settings.eval import EvalSettings
+from sft.settings.generate import GenerateSettings
 from sft.settings.inspect import InspectSettings
 from sft.settings.report import ReportSettings
 from sft.settings.score import ScoreSettings
@@ -47,6 +48,7 @@ COMMANDS = {
     "eval": Command("Score a model, adapter or checkpoint, or fill in a run's missing scores.", EvalSettings, "run"),
     "score": Command("Score saved answers again, with no model.", ScoreSettings, "file"),
     "report": Command("Write a run's report, or compare several runs in one.", ReportSettings, "runs", True),
+    "generate": Command("Answer a file of prompts, to JSON Lines. Run it again to finish.", GenerateSettings),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora", "qlora"}

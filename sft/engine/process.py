@@ -38,6 +38,8 @@ class ChildProcess:
     ipc_obstacle: str | None = None
 
     def __init__(self, executable: str, launch: Launch) -> None:
+        for file in launch.weights:
+            (launch.exchange / "model" / file.name).symlink_to(file.resolve())
         # Not under TMPDIR or the run folder: a socket needs a local path of at most 107 bytes.
         self._private = PrivateFolder(Path("/tmp"))
         self.socket = self._private.path / SOCKET
@@ -77,7 +79,7 @@ class ChildProcess:
         self._private.close()
 
     def _environment(self, executable: str, launch: Launch) -> dict[str, str]:
-        environment = os.environ | ENVIRONMENT | {"VLLM_RPC_BASE_PATH": str(self._private.path)}
+        environment = os.environ | ENVIRONMENT | launch.environment | {"VLLM_RPC_BASE_PATH": str(self._private.path)}
         # vLLM's compiler calls tools, such as ninja, that are installed beside it.
         for name, first in {"PYTHONPATH": launch.exchange, "PATH": Path(executable).parent}.items():
             environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))

@@ -28,6 +28,15 @@ class Launch:
     log: Path
     gpu: int | None
     """The trainer's number for the GPU."""
+    weights: Sequence[Path] = ()
+    """Files that lie elsewhere. The place links them into `model/`, since it knows what the server calls them."""
+    controlled: bool = True
+    """Whether the routes that put it to sleep and replace its weights are open."""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What differs from `ENVIRONMENT`."""
+        return {} if self.controlled else {"VLLM_SERVER_DEV_MODE": "0"}
 
 
 class Server(Protocol):

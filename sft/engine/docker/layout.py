@@ -5,6 +5,7 @@ Nor does it join the trainer's processes, through whose /proc entries it could r
 
 import os
 import secrets
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,18 @@ class Layout:
     def inside(self, path: Path) -> Path:
         """The sibling's name for a path in the exchange folder."""
         return share_exchange(self.trainer, self.exchange).path / path.relative_to(self.exchange)
+
+    def lend(self, files: Sequence[Path]) -> list[dict[str, Any]]:
+        """Put `files` in the model's folder: as links into the mounts returned, or as copies if they are on none."""
+        folders = dict.fromkeys(file.resolve().parent for file in files)
+        shares = {at: self.trainer.share(at, f"/sft/weights/{n}", read_only=True) for n, at in enumerate(folders)}
+        for file in files:
+            source, target = file.resolve(), self.exchange / "model" / file.name
+            if share := shares[source.parent]:
+                target.symlink_to(share.path / source.name)
+            else:
+                shutil.copyfile(source, target)
+        return [share.mount for share in shares.values() if share]
 
     def options(self, role: str, python: Sequence[str], gpu: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
         """The container's options and its host options, to run Python with these arguments on a GPU's UUID."""

@@ -78,6 +78,8 @@ class Sibling:
             serve = ["vllm", "serve", str(exchange / "model"), *launch.flags, "--uds", SOCKET]
             guarded = [str(exchange / "sft_inside" / "guard.py"), private, *serve]
             options, host_options = layout.options("vllm", guarded, _uuid(launch.gpu))
+            options["environment"] |= launch.environment
+            host_options["mounts"] += layout.lend(launch.weights)
             self._container = Container(options | {"working_dir": private}, host_options, launch.log)
             cleanup.pop_all()
 

@@ -1,0 +1,1 @@
+"""Batch generation: records → requests → answers → lines of a file."""

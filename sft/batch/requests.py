@@ -1,0 +1,127 @@
+"""From records to what the engine is asked, a few at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from sft.batch.options import decoding_of
+from sft.data.columns import Cells
+from sft.data.examples import MOST_NEW_TOKENS
+from sft.data.records import Record
+from sft.data.rendering import Renderer
+from sft.data.rows import Forms, Row
+from sft.data.sequences import last_turns
+from sft.data.shapes import RowMaker
+from sft.data.values import is_gap, plain
+from sft.engine.interface import Decoding
+from sft.errors import InputError
+from sft.settings.generate import AnswerSettings
+
+_CHAT, _RAW = "/v1/chat/completions", "/v1/completions"
+_ROWS_A_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Request:
+    label: dict[str, Any]
+    """The first field of its line."""
+    where: str
+    renderer: Renderer
+    prompt: list[int]
+    limit: int
+    decoding: Decoding
+    """As the flags have it, unless the row has options of its own."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    label: dict[str, Any]
+    error: str
+
+
+def label_of(record: Record, number: int) -> dict[str, Any]:
+    """The row's `custom_id` or `id`, in the type that it has there; else its number, counted from 1."""
+    try:
+        cells = Cells(record)
+        for name, value in (("custom_id", record.columns.get("custom_id")), ("id", cells.get("id"))):
+            if not is_gap(value):
+                return {name: plain(value, record.where)}
+    except InputError:
+        pass  # Reading the row fails in the same way, and reports it.
+    return {"id": record.key or number}
+
+
+class Asker:
+    def __init__(self, settings: AnswerSettings, tokenizer: Any, stop_ids: list[int], first: Record) -> None:
+        """The `first` record decides the columns. If it cannot, no row could be read, so that is raised."""
+        self._settings = settings
+        self._makers = {
+            raw: RowMaker(settings.prompt_key, system=None if raw else settings.system, answers=False)
+            for raw in (False, True)
+        }
+        self.renderer: Callable[[bool, bool], Renderer] = cache(
+            lambda raw, tools: Renderer(tokenizer, stop_ids, not raw, Forms(tools=tools))
+        )
+        self.renderer(settings.raw, False)
+        maker = self._makers[self._is_raw(first)]
+        try:
+            maker.row(first)
+        except InputError:
+            if not maker.description and not _is_request(first):
+                raise
+        self.columns = "OpenAI batch requests" if _is_request(first) else maker.description
+
+    def batches(self, records: Iterable[tuple[int, Record]], context: int) -> Iterator[list[Request | Refusal]]:
+        """One outcome for each numbered record, in order."""
+        rest = iter(records)
+        while batch := [self._request(*pair, context) for pair in islice(rest, _ROWS_A_BATCH)]:
+            yield batch
+
+    def _request(self, number: int, record: Record, context: int) -> Request | Refusal:
+        label, where = label_of(record, number), record.where
+        try:
+            body = _body(record)
+            options = decoding_of(body, self._settings, where)
+            row = self._row(record)
+            renderer = self.renderer(self._is_raw(record), row.uses_tools)
+            (tokens,) = last_turns([row], renderer)
+            if isinstance(tokens, InputError):
+                raise tokens
+            if (room := context - len(tokens.prompt)) < 1:
+                raise InputError(f"{where} has {len(tokens.prompt)} tokens, and the context is {context}. Shorten it.")
+        except InputError as error:
+            return Refusal(label, str(error))
+        decoding = Decoding.of(options, self._settings.seed)
+        own_seed = body.get("seed")
+        seed = decoding.seed_for(number - 1) if own_seed is None else replace(decoding, seed=own_seed).seed_for(0)
+        limit = min(options.max_new_tokens or MOST_NEW_TOKENS, room)
+        return Request(label, where, renderer, tokens.prompt, limit, decoding, seed)
+
+    def _row(self, record: Record) -> Row:
+        raw = self._is_raw(record)
+        row = self._makers[raw].row(record)
+        if raw and (len(row.prompt) > 1 or row.uses_tools or row.images):
+            raise InputError(f"{row.where} is more than one text, so it cannot be continued raw. Ask it as a chat.")
+        return row
+
+    def _is_raw(self, record: Record) -> bool:
+        return self._settings.raw or (_is_request(record) and record.columns.get("url") == _RAW)
+
+
+def _is_request(record: Record) -> bool:
+    row = record.columns
+    return isinstance(row, dict) and "custom_id" in row and isinstance(row.get("body"), dict)
+
+
+def _body(record: Record) -> dict[str, Any]:
+    """Empty for a row that is no OpenAI batch request."""
+    if not _is_request(record):
+        return {}
+    if (url := record.columns.get("url") or _CHAT) not in (_CHAT, _RAW):
+        raise InputError(f"{record.where} asks for {url!r:.60}. Use {_CHAT} or {_RAW}.")
+    if not isinstance(record.columns["body"].get("prompt") or "", str):
+        raise InputError(f"{record.where}: `prompt` is not one text. Give each text a request of its own.")
+    return plain(record.columns["body"], record.where)

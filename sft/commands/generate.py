@@ -1,0 +1,85 @@
+"""`sft generate`."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+from sft.batch.output import claimed, note_of
+from sft.commands.origin import as_trained
+from sft.commands.results import UNSCORED, writable
+from sft.data.columns import header_names
+from sft.data.display import inert
+from sft.data.records import Part, Record
+from sft.data.sources import read_splits
+from sft.errors import InputError
+from sft.run.log import progress_on_stderr
+from sft.settings.generate import AnswerSettings, GenerateSettings
+
+logger = logging.getLogger(__name__)
+
+_NO_BEARING = {"output", "engine", "vllm", "vllm_image", "stall_timeout", "trust_remote_code", "chat_template"}
+"""A job may be finished with other values of these. The model's revision covers the template."""
+
+
+def run(settings: GenerateSettings) -> int:
+    path = writable(settings.output)
+    with progress_on_stderr():
+        settings = as_trained(settings)
+        part = _part(settings)
+        total, digest = _survey(part)
+
+        from sft.batch.requests import label_of
+        from sft.commands.batch_job import Job
+        from sft.engine.docker.ownership import handed_back
+
+        job = Job(settings, next(part()))
+        identity = settings.model_dump(mode="json", exclude=_NO_BEARING) | {"model": job.revision, "dataset": digest}
+        with handed_back(path), handed_back(note_of(path)), claimed(path, identity) as output:
+            output.keep_finished(label_of(record, number) for number, record in enumerate(part(), 1))
+            if output.rows:
+                logger.info("%s already holds %d of the %d rows.", path, output.rows, total)
+            if output.rows < total:
+                with job.lines(part(), output.rows, total) as lines:
+                    for line in lines:
+                        output.write(line)
+        if output.first_error:
+            logger.warning("The first row that failed: %s", inert(output.first_error))
+    print(f"{output.rows - output.failed:,} answered, {output.failed:,} failed: {path}")
+    return UNSCORED if output.failed else 0
+
+
+def generate(settings: AnswerSettings, prompts: Iterable[Any]) -> list[dict[str, Any]]:
+    if isinstance(prompts, str | bytes | PathLike | Mapping):
+        raise InputError("`prompts` must list the prompts. Put a single one in a list.")
+    rows = (prompt if isinstance(prompt, dict) else {settings.prompt_key or "prompt": prompt} for prompt in prompts)
+    records = [Record(f"Prompt {number}", row) for number, row in enumerate(rows, 1)]
+    if not records:
+        return []
+
+    from sft.commands.batch_job import Job
+
+    with progress_on_stderr(), Job(as_trained(settings), records[0]).lines(records, 0, len(records)) as lines:
+        return list(lines)
+
+
+def _part(settings: GenerateSettings) -> Part:
+    """The split that `eval` would answer."""
+    parts = read_splits(settings.dataset, header_names(settings.prompt_key))
+    filled = (name for name in ("test", "validation", "train") if name in parts and any(islice(parts[name](), 1)))
+    if (name := next(filled, None)) is None:
+        raise InputError(f"{settings.dataset} has no rows. Add some.")
+    if len(parts) > 1:
+        logger.info("Answering the %s split. Choose another with ::SPLIT after --dataset.", name)
+    return parts[name]
+
+
+def _survey(part: Part) -> tuple[int, str]:
+    """The number of rows and their hash. A file that cannot be read to its end is found here, before the engine."""
+    digest, count = hashlib.sha256(), 0
+    for record in part():
+        digest.update(ascii((record.key, record.columns)).encode())
+        count += 1
+    return count, digest.hexdigest()

@@ -1,0 +1,122 @@
+"""From `--model` to a vLLM that serves it, for `generate` and `serve`."""
+
+import json
+import logging
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+from sft.data.rendering import Renderer
+from sft.engine.docker.ownership import handed_back
+from sft.engine.flags import MODEL_NAME
+from sft.engine.server import Launch, Place
+from sft.engine.standalone import Standalone
+from sft.errors import EngineError, InputError, one_line
+from sft.run.folder import RunFolder
+from sft.settings.hosting import HostingSettings
+from sft.training.description import ModelDescription
+from sft.training.export import _write_tokenizer, write_description, write_weights
+from sft.training.model import load_model, training_dtype
+from sft.training.weights import weight_stream
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ("*.json", "*.py", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+"""In order of preference."""
+
+
+@contextmanager
+def hosted(
+    settings: HostingSettings,
+    model: ModelDescription,
+    renderer: Renderer,
+    place: Place,
+    flags: Sequence[str],
+    system: str | None = None,
+) -> Iterator[Standalone]:
+    """`flags` come before the user's. `system` is put before conversations that reach vLLM without one."""
+    # The working folder is one that a sibling container can see.
+    scratch = RunFolder(Path(f".sft-vllm-{secrets.token_hex(4)}"))
+    try:
+        (folder := scratch.exchange / "model").mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {Path.cwd()}: {error.strerror}. Start from another folder.") from None
+    doomed, log = scratch.path, scratch.path / "vllm.log"
+    with handed_back(scratch.path):
+        try:
+            weights = _stage(settings, model, renderer, folder)
+            if system is not None:
+                _default_to(system, renderer, folder)
+            ours = ["--served-model-name", MODEL_NAME, *["--trust-remote-code"] * settings.trust_remote_code]
+            # -1 is the longest context that the GPU has room for.
+            flags = ["--max-model-len", "-1", *flags, *settings.vllm, *ours]
+            gpu = 0 if torch.cuda.is_available() else None
+            launch = Launch(scratch.exchange, flags, log, gpu, weights, controlled=False)
+            logger.info("Starting vLLM. Its log is %s.", launch.log)
+            engine = Standalone(place, launch, settings.stall_timeout)
+            try:
+                yield engine
+            finally:
+                engine.stop()
+        except EngineError as error:
+            doomed = scratch.exchange  # The log stays.
+            if str(log) in str(error):
+                raise
+            raise EngineError(f"{error} (its log is {log})") from error
+        finally:
+            shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _stage(settings: HostingSettings, model: ModelDescription, renderer: Renderer, folder: Path) -> list[Path]:
+    """Fill `folder`, so that vLLM prompts and stops as evaluation does. Returns the weights that it still lacks."""
+    if model.adapter:
+        logger.info("Merging the adapter into %s.", model.base)
+        merged = load_model(model, training_dtype(), settings.trust_remote_code)
+        write_description(merged, renderer, folder)
+        write_weights(weight_stream(merged), folder)
+        return []
+    source, weights = _files(model)
+    for path in (path for pattern in _SMALL_FILES for path in source.glob(pattern)):
+        if path.name != "chat_template.json":  # A processor would prefer it to ours.
+            shutil.copyfile(path, folder / path.name)
+    if settings.yarn_factor:
+        model.config.save_pretrained(folder)
+    generation = folder / "generation_config.json"
+    defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
+    generation.write_text(json.dumps(defaults | {"eos_token_id": renderer.stop_ids, "_from_model_config": False}))
+    _write_tokenizer(renderer, folder)
+    return weights
+
+
+def _files(model: ModelDescription) -> tuple[Path, list[Path]]:
+    for pattern in _WEIGHTS:
+        source = Path(model.base)
+        if model.base_commit:
+            wanted = [*_SMALL_FILES, pattern]
+            try:
+                # Some repositories hold their weights a second time, in a folder or in their makers' own format.
+                unwanted = ["*/*", "consolidated*"]
+                source = Path(
+                    snapshot_download(
+                        model.base, revision=model.base_commit, allow_patterns=wanted, ignore_patterns=unwanted
+                    )
+                )
+            except OSError as error:
+                raise InputError(f"Cannot fetch {model.base} ({one_line(error):.300}). Check the network.") from error
+        if weights := sorted(source.glob(pattern)):
+            return source, weights
+    raise InputError(f"{model.base} holds no weights. Name a whole model with --model.")
+
+
+def _default_to(system: str, renderer: Renderer, folder: Path) -> None:
+    turn = renderer.template.shaped([{"role": "system", "content": system}])
+    has_one = "messages | selectattr('role', 'in', ['system', 'developer']) | list"
+    template = folder / "chat_template.jinja"
+    prelude = f"{{% set messages = messages if {has_one} else {turn!r} + messages %}}"
+    template.write_text(prelude + template.read_text(encoding="utf-8"), encoding="utf-8")

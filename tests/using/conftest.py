@@ -1,0 +1,25 @@
+import shutil
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SFT_API_KEY", raising=False)
+
+
+@pytest.fixture
+def standalone(mock_vllm):
+    """Puts the mock that reads its own weights on PATH as `vllm`."""
+    script = mock_vllm.folder / "vllm"
+    script.write_text(script.read_text().replace("/mock_vllm.py", "/mock_standalone.py"))
+    return mock_vllm
+
+
+@pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.vllm)])
+def engine_flags(request):
+    if request.param == "mock":
+        request.getfixturevalue("standalone")
+    assert shutil.which("vllm"), "these tests need a real `vllm` on PATH"
+    return {"engine": "process", "vllm": "--enforce-eager --dtype float32"}

@@ -1,0 +1,37 @@
+import threading
+
+from tqdm import tqdm
+
+from sft.batch import answering
+from sft.batch.requests import Request
+from sft.data.rendering import Renderer
+from sft.engine.interface import Answer, Decoding
+from tests.support import tiny
+
+
+def test_later_rows_pass_a_slow_one_but_only_by_the_window(monkeypatch):
+    monkeypatch.setattr(answering, "MOST_OPEN", 4)
+    monkeypatch.setattr(answering, "MOST_HELD", 20)
+    renderer, window_is_full = Renderer(tiny.tokenizer()), threading.Event()
+    read, ahead = [], []
+
+    def batches():
+        for number in range(100):
+            read.append(number)
+            yield [Request({"id": number}, "row", renderer, [number], 1, Decoding(), 0)]
+
+    def generate(questions):
+        if questions.prompts == [[0]]:
+            assert window_is_full.wait(60)
+        return [Answer([5], "length")]
+
+    def watch():
+        if len(read) >= 20:
+            window_is_full.set()
+
+    answerer = answering.Answerer(generate, watch, Decoding(), tqdm(disable=True))
+    for number, line in enumerate(answerer.lines(batches())):
+        assert line["id"] == number
+        ahead.append(len(read) - number)
+    assert len(ahead) == 100
+    assert ahead[0] == max(ahead) == 20
