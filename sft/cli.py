@@ -16,6 +16,7 @@ import fire
 from sft.errors import EngineError, InputError, Terminated, TrainingError, suggestion
 from sft.settings import Settings, resolve
 from sft.settings.base import Group
+from sft.settings.chat import ChatSettings
 from sft.settings.config_file import flag_name
 from sft.settings.doctor import DoctorSettings
 from sft.settings.eval import EvalSettings
@@ -23,6 +24,7 @@ from sft.settings.generate import GenerateSettings
 from sft.settings.inspect import InspectSettings
 from sft.settings.report import ReportSettings
 from sft.settings.score import ScoreSettings
+from sft.settings.serve import ServeSettings
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ COMMANDS = {
     "score": Command("Score saved answers again, with no model.", ScoreSettings, "file"),
     "report": Command("Write a run's report, or compare several runs in one.", ReportSettings, "runs", True),
     "generate": Command("Answer a file of prompts, to JSON Lines. Run it again to finish.", GenerateSettings),
+    "serve": Command("Serve a model by OpenAI's API, until it is stopped.", ServeSettings),
+    "chat": Command("Talk to that server, or to any other with OpenAI's API.", ChatSettings),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora", "qlora"}

@@ -1,7 +1,6 @@
 """A model, an engine and the rows' requests, put in order for `generate`."""
 
 import logging
-import resource
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -9,7 +8,7 @@ from itertools import islice
 import torch
 from tqdm import tqdm
 
-from sft.batch.answering import MOST_OPEN, Answerer, Line
+from sft.batch.answering import Answerer, Line
 from sft.batch.requests import Asker
 from sft.commands.hosting import hosted
 from sft.data.display import inert
@@ -46,7 +45,6 @@ class Job:
         settings, flags = self._settings, Decoding.of(self._settings, self._settings.seed)
         with ExitStack() as cleanup:
             if place := choose_place(settings.placement):
-                _allow_connections(2 * MOST_OPEN)
                 renderer = self._asker.renderer(settings.raw, False)
                 engine = cleanup.enter_context(hosted(settings, self._model, renderer, place, FLAGS))
                 generate, watch, context = engine.generate, engine.raise_if_stalled, engine.context
@@ -59,10 +57,3 @@ class Job:
             bar = cleanup.enter_context(tqdm(desc="Answering", unit="row", initial=done, total=total, smoothing=0))
             batches = self._asker.batches(islice(enumerate(records, 1), done, None), context)
             yield Answerer(generate, watch, flags, bar).lines(batches)
-
-
-def _allow_connections(count: int) -> None:
-    """A sampled row has a connection of its own, and a process may usually open 1,024 files."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if allowed < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, most), most))

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from sft.data.rendering import Renderer
+from sft.engine.connections import allow_connections
 from sft.engine.docker.ownership import handed_back
 from sft.engine.flags import MODEL_NAME
 from sft.engine.server import Launch, Place
@@ -39,8 +40,13 @@ def hosted(
     place: Place,
     flags: Sequence[str],
     system: str | None = None,
+    alias: str | None = None,
 ) -> Iterator[Standalone]:
-    """`flags` come before the user's. `system` is put before conversations that reach vLLM without one."""
+    """`flags` come before the user's.
+
+    `system` is put before conversations that reach vLLM without one, and `alias` is a second name for the model.
+    """
+    allow_connections()
     # The working folder is one that a sibling container can see.
     scratch = RunFolder(Path(f".sft-vllm-{secrets.token_hex(4)}"))
     try:
@@ -53,7 +59,8 @@ def hosted(
             weights = _stage(settings, model, renderer, folder)
             if system is not None:
                 _default_to(system, renderer, folder)
-            ours = ["--served-model-name", MODEL_NAME, *["--trust-remote-code"] * settings.trust_remote_code]
+            ours = ["--served-model-name", *dict.fromkeys([MODEL_NAME, alias or MODEL_NAME])]
+            ours += ["--trust-remote-code"] * settings.trust_remote_code
             # -1 is the longest context that the GPU has room for.
             flags = ["--max-model-len", "-1", *flags, *settings.vllm, *ours]
             gpu = 0 if torch.cuda.is_available() else None

@@ -13,6 +13,7 @@ from sft.engine.inside import guard
 from sft.engine.private import PrivateFolder
 from sft.engine.server import ENVIRONMENT, SOCKET, Launch
 from sft.errors import InputError
+from sft.settings.api_key import API_KEY
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class ChildProcess:
         for name, first in {"PYTHONPATH": launch.exchange, "PATH": Path(executable).parent}.items():
             environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
         # The trainer's allocator settings, such as expandable segments, do not suit sleep mode.
-        for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VLLM_API_KEY"):
+        for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VLLM_API_KEY", API_KEY):
             environment.pop(name, None)
         if launch.gpu is not None:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")

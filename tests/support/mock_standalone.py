@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 class Handler(mock_vllm.Handler):
     def do_GET(self):
         note(self.path, headers=dict(self.headers))
-        cards = [{"id": name, "max_model_len": flags.max_model_len} for name in flags.served_model_name]
+        cards = [
+            {"id": name, "root": flags.model, "max_model_len": flags.max_model_len} for name in flags.served_model_name
+        ]
         self.reply({"data": cards} if self.path == "/v1/models" else None)
 
     def do_POST(self):
@@ -32,7 +34,13 @@ class Handler(mock_vllm.Handler):
         prompt = engine.tokenizer.encode(text, add_special_tokens=False).ids
         *tokens, reason = engine.answer(prompt, body.get("max_tokens", 16), sampler)
         answer = {"role": "assistant", "content": engine.tokenizer.decode(tokens)}
-        return self.reply({"choices": [{"index": 0, "message": answer, "finish_reason": reason}]})
+        choice = {"index": 0, "message": answer, "finish_reason": reason}
+        return self.reply({"choices": [choice], "usage": {"prompt_tokens": len(prompt)}})
+
+    def send_response(self, *status):
+        super().send_response(*status)
+        if self.path != "/v1/completions":
+            self.send_header("Content-Type", "application/json")
 
     def complete(self, body):
         if any("poison" in engine.tokenizer.decode(prompt) for prompt in body["prompt"]):

@@ -1,0 +1,105 @@
+"""`sft chat`."""
+
+import base64
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from sft.data.display import inert
+from sft.data.findings import Fault
+from sft.data.images import with_images
+from sft.data.records import Record
+from sft.data.rows import Message
+from sft.engine.remote import Remote
+from sft.errors import EngineError, InputError
+from sft.settings.chat import ChatSettings
+
+_HELP = "/image FILE adds an image to your next message, /new starts again, /exit or Ctrl-D ends. // sends a slash."
+
+
+def run(settings: ChatSettings) -> int:
+    """At a terminal a failed turn can be tried again. From a pipe it ends the chat, whose next line may rest on it."""
+    remote, at_terminal = Remote(settings), sys.stdin.isatty()
+    if at_terminal:
+        with suppress(ImportError):
+            import_module("readline")  # Gives `input` line editing.
+        _say(f"Talking to {remote.model}. {_HELP}")
+    opening = [] if settings.system is None else [{"role": "system", "content": settings.system}]
+    turns: list[Message] = list(opening)
+    images: list[dict[str, Any]] = []
+    for line in _lines(at_terminal):
+        command, _, argument = line.strip().partition(" ")
+        try:
+            if command == "/exit":
+                break
+            if command == "/new":
+                turns, images = list(opening), []
+            elif command == "/image":
+                images.append(_image(argument.strip()))
+            elif line.startswith("/") and not line.startswith("//"):
+                raise InputError(f"Unknown command {command!r:.40}. {_HELP}")
+            elif command:
+                text = line.removeprefix("/")
+                question = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+                images = []  # A model that takes none would otherwise refuse every later message too.
+                turns += [question, {"role": "assistant", "content": _answer(remote, [*turns, question])}]
+        except (InputError, EngineError, KeyboardInterrupt) as error:
+            if not at_terminal:
+                raise
+            _say(f"error: {error}" if isinstance(error, Exception) else "Stopped. That exchange is forgotten.")
+    return 0
+
+
+def _lines(at_terminal: bool) -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if at_terminal else "")
+            line.encode()
+        except EOFError:
+            return
+        except UnicodeError:
+            raise InputError("The input is not UTF-8 text. Convert it, or change the terminal's encoding.") from None
+        yield line
+
+
+def _answer(remote: Remote, turns: list[Message]) -> str:
+    """Reasoning that the server sets apart goes to stderr, and is not sent back."""
+    pieces, ending = [], None
+    try:
+        for piece in remote.stream(turns):
+            print(inert(piece.reasoning), end="", file=sys.stderr, flush=True)
+            print(inert(piece.text), end="", flush=True)
+            pieces.append(piece.text)
+            ending = piece.finish_reason or ending
+    finally:
+        if pieces:
+            print(flush=True)
+    if ending in (None, "abort"):
+        raise EngineError("The server broke off its answer. See its log.")
+    if ending != "stop":
+        _say("The answer was cut off: raise --max_new_tokens, or use /new." if ending == "length" else f"({ending})")
+    return "".join(pieces)
+
+
+def _image(name: str) -> dict[str, Any]:
+    """As a data URL, since the server may be on another machine."""
+    if not name:
+        raise InputError("Use it as: /image FILE")
+    source = str(Path(name.strip("'\"")).expanduser()) if "://" not in name else name
+    try:
+        (turn,) = with_images([{"role": "user", "content": ""}], [source], Record("The message", None))
+    except Fault as fault:
+        raise InputError(f"{fault.where} {fault.detail}. Name another file.") from None
+    path = Path(turn["content"][0]["path"])
+    with Image.open(path) as image:
+        url = f"data:{image.get_format_mimetype()};base64,{base64.b64encode(path.read_bytes()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _say(text: str) -> None:
+    print(inert(text), file=sys.stderr)
