@@ -22,10 +22,11 @@ from sft.training.model import load_model, training_dtype
 
 logger = logging.getLogger(__name__)
 
-FLAGS = (
+BATCHED_TOKENS = 16_384
+_FLAGS = (
     *("--generation-config", "vllm"),  # Otherwise the model's sampling defaults apply even to greedy requests.
     *("--stream-interval", "64"),
-    *("--max-num-batched-tokens", "16384"),
+    *("--max-num-batched-tokens", str(BATCHED_TOKENS)),
     "--disable-uvicorn-access-log",
 )
 
@@ -46,7 +47,7 @@ class Job:
         with ExitStack() as cleanup:
             if place := choose_place(settings.placement):
                 renderer = self._asker.renderer(settings.raw, False)
-                engine = cleanup.enter_context(hosted(settings, self._model, renderer, place, FLAGS))
+                engine = cleanup.enter_context(hosted(settings, self._model, renderer, place, _FLAGS))
                 generate, watch, context = engine.generate, engine.raise_if_stalled, engine.context
             else:
                 refuse_constraint(flags)
