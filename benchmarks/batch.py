@@ -16,6 +16,7 @@ from setting import parser, saved_model
 from sft.batch.output import claimed
 from sft.batch.requests import Asker
 from sft.commands.batch_job import BATCHED_TOKENS, Job
+from sft.commands.prompting import Prompter
 from sft.data.sources import read_splits
 from sft.settings.generate import AnswerSettings
 from sft.training.description import context_of, describe
@@ -37,7 +38,7 @@ def vllm_in_process(settings, records, flags):
     from vllm import LLM, SamplingParams
 
     model = describe(settings)
-    asker = Asker(settings, model.tokenizer, model.stop_ids, next(records()))
+    asker = Asker(settings, Prompter(model).renderer, next(records()))
     asked = [one for batch in asker.batches(enumerate(records(), 1), context_of(model.config)) for one in batch]
     engine = LLM(settings.model, max_model_len=-1, generation_config="vllm", max_num_batched_tokens=BATCHED_TOKENS)
     choose = [

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -11,7 +10,7 @@ from sft.data.columns import Cells
 from sft.data.examples import MOST_NEW_TOKENS
 from sft.data.records import Record
 from sft.data.rendering import Renderer
-from sft.data.rows import Forms, Row
+from sft.data.rows import Row
 from sft.data.sequences import last_turns
 from sft.data.shapes import RowMaker
 from sft.data.values import is_gap, plain
@@ -55,17 +54,13 @@ def label_of(record: Record, number: int) -> dict[str, Any]:
 
 
 class Asker:
-    def __init__(self, settings: AnswerSettings, tokenizer: Any, stop_ids: list[int], first: Record) -> None:
+    def __init__(self, settings: AnswerSettings, renderer_for: Callable[[bool, Row], Renderer], first: Record) -> None:
         """The `first` record decides the columns. If it cannot, no row could be read, so that is raised."""
-        self._settings = settings
+        self._settings, self._renderer_for = settings, renderer_for
         self._makers = {
             raw: RowMaker(settings.prompt_key, system=None if raw else settings.system, answers=False)
             for raw in (False, True)
         }
-        self.renderer: Callable[[bool, bool], Renderer] = cache(
-            lambda raw, tools: Renderer(tokenizer, stop_ids, not raw, Forms(tools=tools))
-        )
-        self.renderer(settings.raw, False)
         maker = self._makers[self._is_raw(first)]
         try:
             maker.row(first)
@@ -86,7 +81,7 @@ class Asker:
             body = _body(record)
             options = decoding_of(body, self._settings, where)
             row = self._row(record)
-            renderer = self.renderer(self._is_raw(record), row.uses_tools)
+            renderer = self._renderer_for(self._is_raw(record), row)
             (tokens,) = last_turns([row], renderer)
             if isinstance(tokens, InputError):
                 raise tokens

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from sft.batch.answering import Answerer, Line
 from sft.batch.requests import Asker
 from sft.commands.hosting import hosted
+from sft.commands.prompting import Prompter
 from sft.data.display import inert
 from sft.data.records import Record
 from sft.engine.embedded import TransformersEngine, refuse_constraint
@@ -36,7 +37,8 @@ class Job:
         """Loads no weights."""
         self._settings, self._model = settings, describe(settings)
         self.revision = self._model.revision
-        self._asker = Asker(settings, self._model.tokenizer, self._model.stop_ids, first)
+        self._prompter = Prompter(self._model)
+        self._asker = Asker(settings, self._prompter.renderer, first)
         if self._asker.columns:
             logger.info("Reading %s.", inert(self._asker.columns))
 
@@ -46,7 +48,7 @@ class Job:
         settings, flags = self._settings, Decoding.of(self._settings, self._settings.seed)
         with ExitStack() as cleanup:
             if place := choose_place(settings.placement):
-                renderer = self._asker.renderer(settings.raw, False)
+                renderer = self._prompter.renderer(settings.raw)
                 engine = cleanup.enter_context(hosted(settings, self._model, renderer, place, _FLAGS))
                 generate, watch, context = engine.generate, engine.raise_if_stalled, engine.context
             else:

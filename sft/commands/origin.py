@@ -11,7 +11,7 @@ from sft.settings.hosting import HostingSettings
 logger = logging.getLogger(__name__)
 
 H = TypeVar("H", bound=HostingSettings)
-_HELD_BY_BEST = ("chat_template", "template_args", "yarn_factor", "yarn_original_length")
+_LACKED_BY_ADAPTERS = ("yarn_factor", "yarn_original_length")
 
 
 def as_trained(settings: H) -> H:
@@ -26,10 +26,11 @@ def as_trained(settings: H) -> H:
     model = model.resolve()
     run = RunFolder(model.parent)
     recorded = run.record().get("settings", {})
-    names = ["system", *(_HELD_BY_BEST if model != run.best else ())]
+    is_adapter = (model / "adapter_config.json").exists()
+    names = ["system", *(_LACKED_BY_ADAPTERS if is_adapter else ())]
     taken = {name: recorded[name] for name in names if recorded.get(name) and name not in settings.model_fields_set}
     if taken:
         logger.info("From the run in %s: %s.", run.path, ", ".join(f"--{name}" for name in taken))
-    if recorded.get("qlora") and model != run.best:
+    if recorded.get("qlora") and is_adapter:
         logger.warning("This adapter was trained on 4-bit weights and now meets the unrounded ones. best/ is exact.")
     return settings.model_copy(update=taken | {"model": str(model)})

@@ -17,6 +17,8 @@ from sft.settings.serve import ServeSettings
 
 logger = logging.getLogger(__name__)
 
+_FLAGS = ("--disable-uvicorn-access-log", "--no-trust-request-chat-template")  # A template is code.
+
 
 def run(settings: ServeSettings) -> NoReturn:
     key, results = api_key(), sys.stdout
@@ -25,19 +27,17 @@ def run(settings: ServeSettings) -> NoReturn:
     # The port is taken first, so that a clash does not wait for vLLM's start.
     with progress_on_stderr(), listening(settings.host, settings.port, key) as gateway:
         from sft.commands.hosting import hosted
-        from sft.data.rendering import Renderer
+        from sft.commands.prompting import Prompter
         from sft.engine.places import choose_place
         from sft.training.description import describe
 
         alias, settings = settings.model, as_trained(settings)
         place, model = choose_place(settings.placement, on_gpu=True), describe(settings)
         assert place
-        renderer = Renderer(model.tokenizer, model.stop_ids)
+        renderer = Prompter(model).renderer()
         if settings.system is not None and SYSTEM["content"] not in renderer.template.trial([SYSTEM, QUESTION]):
             raise InputError("The chat template takes no system prompt. Remove --system, or give a --chat_template.")
-        with hosted(
-            settings, model, renderer, place, ["--disable-uvicorn-access-log"], settings.system, alias
-        ) as engine:
+        with hosted(settings, model, renderer, place, _FLAGS, settings.system, alias) as engine:
             gateway.engine = engine.socket
             logger.info(
                 "Serving %s on %s, with a context of %d. Ctrl-C stops it.", alias, settings.host, engine.context

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
+import openai
 
+from sft.engine.completions import complete
+from sft.engine.interface import Answer, Questions
 from sft.engine.server import Launch, Place
 from sft.engine.vllm import Vllm
 from sft.errors import EngineError
@@ -26,7 +29,6 @@ class Standalone(Vllm):
         except BaseException:
             self.stop()
             raise
-        self._patience, self._stall_timeout = stall_timeout, _NEVER
         self._heard_at = time.monotonic()
         self._http.event_hooks = {"request": [lambda _: self._hear()], "response": [self._listen]}
 
@@ -34,14 +36,21 @@ class Standalone(Vllm):
     def socket(self) -> Path:
         return self._server.socket
 
+    def generate(self, questions: Questions) -> list[Answer]:
+        """Its weights never change, so no cache is reset."""
+        client = openai.OpenAI(
+            base_url="http://vllm/v1", api_key="unused", http_client=self._http, timeout=None, max_retries=0
+        )
+        return complete(client, questions, _NEVER)
+
     def raise_if_ended(self, wait: float) -> None:
         if (status := self._server.ended(wait)) is not None:
             raise self._failure(f"vLLM exited with status {status}")
 
     def raise_if_stalled(self) -> None:
         """Call while answers are awaited."""
-        if time.monotonic() - self._heard_at > self._patience:
-            raise EngineError(f"vLLM produced nothing for {self._patience:g} s (--stall_timeout)")
+        if time.monotonic() - self._heard_at > self._stall_timeout:
+            raise EngineError(f"vLLM produced nothing for {self._stall_timeout:g} s (--stall_timeout)")
 
     def _hear(self) -> None:
         self._heard_at = time.monotonic()

@@ -115,3 +115,24 @@ def test_only_this_runs_unstarted_leftover_is_swept(fake_docker, tmp_path):
         _, theirs = (api.create_container(IMAGE, labels={LABEL: label})["Id"] for label in labels)
     Siblings(IMAGE).prepare(tmp_path / "ours")
     assert list(fake_docker.containers) == [theirs]
+
+
+def test_weights_are_mounted_read_only_where_a_volume_holds_them_and_else_copied(fake_docker, inside, tmp_path):
+    for name in ("volume/exchange/model", "volume/blobs", "unshared"):
+        (tmp_path / name).mkdir(parents=True)
+    linked, copied, exchange = (
+        tmp_path / "a.safetensors",
+        tmp_path / "unshared/b.safetensors",
+        tmp_path / "volume/exchange",
+    )
+    (tmp_path / "volume/blobs/123").write_text("a")
+    linked.symlink_to("volume/blobs/123")
+    copied.write_text("b")
+    inside(bind(tmp_path / "volume", tmp_path / "volume"))
+    Siblings(IMAGE).start(Launch(exchange, [], tmp_path / "log", None, [linked, copied], controlled=False)).stop()
+    request = fake_docker.created[-1]
+    mount = request["HostConfig"]["Mounts"][-1]
+    assert (mount["Source"], mount["ReadOnly"]) == (str(tmp_path / "volume/blobs"), True)
+    assert str((exchange / "model/a.safetensors").readlink()) == f"{mount['Target']}/123"
+    assert (exchange / "model/b.safetensors").read_text() == "b" and not (exchange / "model/b.safetensors").is_symlink()
+    assert "VLLM_SERVER_DEV_MODE=0" in request["Env"]

@@ -121,7 +121,7 @@ def test_a_hung_engine_ends_the_job(generate, standalone, capsys, monkeypatch):
     from sft.engine.standalone import Standalone
 
     def impatient(self, check=Standalone.raise_if_stalled):  # Starting the mock takes longer than this.
-        self._patience = 0.2
+        self._stall_timeout = 0.2
         check(self)
 
     monkeypatch.setattr(Standalone, "raise_if_stalled", impatient)
