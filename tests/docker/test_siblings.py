@@ -68,13 +68,13 @@ def test_a_sibling_gets_the_gpu_by_uuid_and_neither_network_nor_secrets(fake_doc
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda number: SimpleNamespace(uuid=f"of-{number}"))
     for name in ("HF_TOKEN", "VLLM_API_KEY", "WANDB_API_KEY"):
         monkeypatch.setenv(name, "secret-value")
-    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "DEBUG")
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "0")
     Siblings(IMAGE).start(Launch(tmp_path, ["--chat-template", "$(a b)"], tmp_path / "log", gpu=1)).stop()
     request = fake_docker.created[-1]
     host = request["HostConfig"]
     assert [wanted["DeviceIDs"] for wanted in host["DeviceRequests"]] == [["GPU-of-1"]]
-    assert {"NVIDIA_VISIBLE_DEVICES=GPU-of-1", "VLLM_LOGGING_LEVEL=DEBUG", "VLLM_SERVER_DEV_MODE=1"} < {*request["Env"]}
+    assert {"NVIDIA_VISIBLE_DEVICES=GPU-of-1", "VLLM_USE_DEEP_GEMM=0", "VLLM_SERVER_DEV_MODE=1"} < {*request["Env"]}
     assert (host["NetworkMode"], host["IpcMode"], host["AutoRemove"]) == ("none", "host", True)
     assert not {"PortBindings", "PidMode", "VolumesFrom"} & host.keys()
     assert "secret-value" not in json.dumps(request)
