@@ -23,6 +23,8 @@ MOST_OPEN = 1536
 """Answers that the engine owes at once: half as many again as vLLM runs on the largest GPUs."""
 MOST_HELD = 16_384
 """Answers that may wait for an earlier, longer one."""
+_WEIGHT_OF_IMAGES = 32
+"""A row with images counts as this many against `MOST_HELD`, since its request holds their files."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Answerer:
                 group.requests.append(request)
             self._waiting.append((group, len(group.requests) - 1))
             self._advance(0, -request.decoding.samples)
-            self._held += request.decoding.samples
+            self._held += _weight(request)
         for group in groups.values():
             if self._watch:  # After a failure it ends with the engine's connections, and nothing waits for it.
                 threading.Thread(target=self._settle, args=(group,), daemon=True).start()
@@ -111,7 +113,7 @@ class Answerer:
                 yield _failed(head.label, head.error)
             elif head[0].outcomes.done():
                 request = head[0].requests[head[1]]
-                self._held -= request.decoding.samples
+                self._held -= _weight(request)
                 yield _line(request, head[0].outcomes.result()[head[1]])
             elif until():
                 return
@@ -138,8 +140,10 @@ class Answerer:
         first, samples = requests[0], requests[0].decoding.samples
         decoding = _SeededByRow(**vars(first.decoding), seeds=[request.seed for request in requests])
         prompts, limits = [request.prompt for request in requests], [request.limit for request in requests]
+        scenes = {index: request.scene for index, request in enumerate(requests) if request.scene}
+        questions = _Questions(prompts, limits, first.renderer.stop_ids, decoding, scenes=scenes, group=group)
         try:
-            answers = self._generate(_Questions(prompts, limits, first.renderer.stop_ids, decoding, group=group))
+            answers = self._generate(questions)
         except InputError as error:
             if decoding.constraint == self._flags.constraint:  # No row could be answered.
                 raise
@@ -151,6 +155,10 @@ class Answerer:
                 return [outcome for request in requests for outcome in self._answer([request], group)]
             return [f"{first.where}: {error}"]
         return [answers[start : start + samples] for start in range(0, len(answers), samples)]
+
+
+def _weight(request: Request) -> int:
+    return request.decoding.samples + (_WEIGHT_OF_IMAGES - 1 if request.scene else 0)
 
 
 def _line(request: Request, outcome: _Outcome) -> Line:

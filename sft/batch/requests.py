@@ -14,6 +14,7 @@ from sft.data.rows import Row
 from sft.data.sequences import last_turns
 from sft.data.shapes import RowMaker
 from sft.data.values import is_gap, plain
+from sft.data.vision import Scene
 from sft.engine.interface import Decoding
 from sft.errors import InputError
 from sft.settings.generate import AnswerSettings
@@ -33,6 +34,7 @@ class Request:
     decoding: Decoding
     """As the flags have it, unless the row has options of its own."""
     seed: int
+    scene: Scene | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Asker:
         own_seed = body.get("seed")
         seed = decoding.seed_for(number - 1) if own_seed is None else replace(decoding, seed=own_seed).seed_for(0)
         limit = min(options.max_new_tokens or MOST_NEW_TOKENS, room)
-        return Request(label, where, renderer, tokens.prompt, limit, decoding, seed)
+        return Request(label, where, renderer, tokens.prompt, limit, decoding, seed, tokens.scene)
 
     def _row(self, record: Record) -> Row:
         raw = self._is_raw(record)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from sft.data.rendering import REMEMBERED_FORMS, Renderer
 from sft.data.rows import Forms, Row
 from sft.data.template import QUESTION, Unprintable
-from sft.training.description import ModelDescription
+from sft.data.vision import Vision
+from sft.training.description import ModelDescription, takes_images
 
 
 class Prompter:
@@ -13,6 +14,7 @@ class Prompter:
 
     def __init__(self, model: ModelDescription) -> None:
         self._model = model
+        self._vision = Vision(model.base, model.base_commit, model.config) if takes_images(model.config) else None
         self._renderers: dict[tuple[bool, Forms], Renderer] = {}
         self._reasons = self._would_reason(None)
 
@@ -30,5 +32,7 @@ class Prompter:
 
     def _made(self, raw: bool, forms: Forms) -> Renderer:
         if (raw, forms) not in self._renderers:
-            self._renderers[raw, forms] = Renderer(self._model.tokenizer, self._model.stop_ids, not raw, forms)
+            self._renderers[raw, forms] = Renderer(
+                self._model.tokenizer, self._model.stop_ids, not raw, forms, self._vision
+            )
         return self._renderers[raw, forms]

@@ -26,6 +26,8 @@ class Handler(mock_vllm.Handler):
         if self.path != "/v1/chat/completions":
             return super().do_POST()
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "chat_template" in body:
+            return self.chat(body)
         template = Template((folder / "chat_template.jinja").read_text(), trim_blocks=True, lstrip_blocks=True)
         text = template.render(messages=body["messages"], add_generation_prompt=True)
         note(self.path, body=body, prompt=text)
@@ -42,12 +44,12 @@ class Handler(mock_vllm.Handler):
         if self.path != "/v1/completions":
             self.send_header("Content-Type", "application/json")
 
-    def complete(self, body):
+    def complete(self, body, images=()):
         if any("poison" in engine.tokenizer.decode(prompt) for prompt in body["prompt"]):
             return self.reply({"error": {"message": "this prompt is refused", "code": 400}}, 400)
         if any("fatal" in engine.tokenizer.decode(prompt) for prompt in body["prompt"]) and fault("fatal"):
             return self.reply({"error": {"message": "EngineCore encountered an issue"}}, 500)
-        return super().complete(body)
+        return super().complete(body, images)
 
 
 if __name__ == "__main__":
@@ -57,6 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--uds", required=True)
     parser.add_argument("--served-model-name", nargs="+", required=True)
     parser.add_argument("--max-model-len", type=int, required=True)
+    parser.add_argument("--trust-request-chat-template", action=argparse.BooleanOptionalAction)
     flags, _ = parser.parse_known_args()
     folder = Path(flags.model)
     note("start", argv=sys.argv[1:], pids=[os.getpid()], environment=dict(os.environ))
@@ -66,6 +69,7 @@ if __name__ == "__main__":
     for path in folder.glob("*.safetensors"):
         engine.model.load_weights(load_file(path).items())
     if flags.max_model_len == -1:
-        flags.max_model_len = engine.model.config["max_position_embeddings"]
+        config = json.loads((folder / "config.json").read_text())
+        flags.max_model_len = config.get("text_config", config)["max_position_embeddings"]
     ThreadingUnixStreamServer.request_queue_size = 2048
     ThreadingUnixStreamServer(flags.uds, Handler).serve_forever()

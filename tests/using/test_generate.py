@@ -6,7 +6,7 @@ import pytest
 import sft
 from sft import cli
 from sft.batch.output import claimed
-from tests.support import tiny
+from tests.support import drawings, tiny, tiny_vision
 
 OUTPUT = Path("answers.jsonl")
 
@@ -47,6 +47,16 @@ def test_a_run_answers_as_its_best_step_did_and_an_adapter_as_its_step(job, stan
         lines = sft.generate(model, prompts, max_new_tokens=8, engine="process")
         assert [line["answer"] for line in lines] == expected
     assert not standalone.survivors()
+
+
+def test_rows_with_images_get_the_answers_that_evaluation_got(job, generate, engine_flags, tmp_path):
+    shapes = drawings.write_dataset(tmp_path, scored=1, also=[{"prompt": "ping", "res": "yes"}])
+    model = tiny_vision.save(tmp_path / "eyes", "idefics3")
+    run = job(model=model, dataset=shapes, max_steps=60, eval_steps=60, batch_size=6, engine="transformers")
+    rows = [*json.loads(shapes.read_text())["test"], {"prompt": "ping", "image": "missing.png"}]
+    assert generate(rows, model=run["output_dir"], max_new_tokens=8, **engine_flags) == 3
+    assert [line["answer"] for line in read()] == [*drawings.NAMES.values(), "yes", None]
+    assert tiny.evaluation(run["output_dir"], 60)["predictions"] == [line["answer"] for line in read()[:-1]]
 
 
 def test_a_row_that_fails_carries_its_error_and_the_rest_go_on(generate, standalone, capsys):
