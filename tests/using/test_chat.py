@@ -28,7 +28,8 @@ class Echo(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(body | {"key": self.headers["Authorization"], "route": self.path})
+        sent = {"key": self.headers["Authorization"], "headers": str(self.headers), "route": self.path}
+        self.server.requests.append(body | sent)
         text = body["messages"][-1]["content"]
         text = text if isinstance(text, str) else text[-1]["text"]
         if text == "fail":
@@ -92,7 +93,9 @@ def test_a_failed_turn_ends_a_pipe_but_not_a_terminal(chat, server, capsys):
 
 def test_only_its_own_key_is_sent_and_it_is_never_shown(chat, server, monkeypatch, capsys):
     monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
+    monkeypatch.setenv("OPENAI_ORG_ID", "for-another-service")
     chat("hello")
+    assert "for-another-service" not in server.requests[0]["headers"]
     monkeypatch.setenv("SFT_API_KEY", "s3cret")
     assert chat("fail") == 1
     assert [request["key"] for request in server.requests] == ["Bearer none", "Bearer s3cret"]
