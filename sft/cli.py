@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import fire
 
+from sft.batch.output import DiskError
 from sft.errors import EngineError, InputError, Terminated, TrainingError, suggestion
 from sft.settings import Settings, resolve
 from sft.settings.base import Group
@@ -72,7 +73,7 @@ def run(arguments: Sequence[str]) -> int:
             return 0
         settings = resolve(COMMANDS[name].settings, _given(name, flags))
         return int(import_module(f"sft.commands.{name}").run(settings))
-    except (InputError, EngineError, TrainingError) as error:
+    except (InputError, EngineError, TrainingError, DiskError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

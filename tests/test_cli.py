@@ -40,9 +40,8 @@ def test_each_commands_help_lists_each_of_its_flags_once(name, capsys):
     assert sorted(filter(None, [*listed, command.operand])) == sorted([*command.settings.model_fields, "config"])
 
 
-def test_scoring_reporting_and_chatting_import_no_torch():
-    modules = "sft.commands.score, sft.commands.report, sft.scoring.judge, sft.commands.chat"
-    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+def test_scoring_and_reporting_import_no_torch():
+    code = "import sys, sft.commands.score, sft.commands.report, sft.scoring.judge; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 

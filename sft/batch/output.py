@@ -14,6 +14,10 @@ from sft.run import atomic
 _REMEDY = "Choose another --output, or delete it to start again."
 
 
+class DiskError(RuntimeError):
+    """The answers can no longer be written. Those that were are kept."""
+
+
 class Output:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file = path, file
@@ -45,7 +49,7 @@ class Output:
             while written < len(text):
                 written += os.write(self._file.fileno(), text[written:])
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Mend that, and run this again.") from None
+            raise DiskError(f"Cannot write to {self.path}: {error.strerror}. Mend that, and run this again.") from None
         self._count(line, len(text))
 
     def _count(self, line: Mapping[str, Any], size: int) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
 
 from sft.data.rendering import Renderer
 from sft.engine.connections import allow_connections
@@ -56,7 +57,10 @@ def hosted(
     doomed, log = scratch.path, scratch.path / "vllm.log"
     with handed_back(scratch.path):
         try:
-            weights = _stage(settings, model, renderer, folder)
+            try:
+                weights = _stage(settings, model, renderer, folder)
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"Cannot put the model in {folder} ({one_line(error)}). Check the disk.") from error
             if system is not None:
                 _default_to(system, renderer, folder)
             ours = ["--served-model-name", *dict.fromkeys([MODEL_NAME, alias or MODEL_NAME])]

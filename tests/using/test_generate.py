@@ -1,5 +1,8 @@
+import errno
 import json
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,6 +128,21 @@ def test_a_job_whose_engine_failed_is_finished_by_the_same_command(generate, sta
     assert [line["id"] for line in read()] == list(range(1, 71))
     assert sum(len(event["body"]["prompt"]) for event in standalone.journal("/v1/completions")) == 76
     assert len(standalone.journal("start")) == 2
+
+
+def test_a_full_disk_ends_the_job_in_one_line_and_loses_no_row(generate, capsys, monkeypatch):
+    def write(descriptor, text, real=os.write):
+        if OUTPUT.stat().st_size > 100:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(descriptor, text[:10])
+
+    rows = [{"prompt": "ping"}] * 4
+    with monkeypatch.context() as patch:
+        patch.setattr("sft.batch.output.os", SimpleNamespace(write=write))
+        assert generate(rows) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert generate(rows) == 0
+    assert [line["id"] for line in read()] == [1, 2, 3, 4]
 
 
 def test_a_hung_engine_ends_the_job(generate, standalone, capsys, monkeypatch):
