@@ -12,8 +12,8 @@ from sft.batch.answering import Answerer, Line
 from sft.batch.requests import Asker
 from sft.commands.hosting import hosted
 from sft.commands.prompting import Prompter
-from sft.data.display import inert
 from sft.data.records import Record
+from sft.data.terminal import inert
 from sft.engine.embedded import TransformersEngine, refuse_constraint
 from sft.engine.interface import Decoding
 from sft.engine.places import choose_place

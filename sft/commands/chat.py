@@ -10,11 +10,11 @@ from typing import Any
 
 from PIL import Image
 
-from sft.data.display import inert
 from sft.data.findings import Fault
 from sft.data.images import with_images
 from sft.data.records import Record
 from sft.data.rows import Message
+from sft.data.terminal import inert
 from sft.engine.remote import Remote
 from sft.errors import EngineError, InputError
 from sft.settings.chat import ChatSettings

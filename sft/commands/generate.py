@@ -11,9 +11,9 @@ from sft.batch.output import claimed, note_of
 from sft.commands.origin import as_trained
 from sft.commands.results import UNSCORED, writable
 from sft.data.columns import header_names
-from sft.data.display import inert
 from sft.data.records import Part, Record
 from sft.data.sources import read_splits
+from sft.data.terminal import inert
 from sft.errors import InputError
 from sft.run.log import progress_on_stderr
 from sft.settings.generate import AnswerSettings, GenerateSettings

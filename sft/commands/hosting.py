@@ -22,7 +22,7 @@ from sft.errors import EngineError, InputError, one_line
 from sft.run.folder import RunFolder
 from sft.settings.hosting import HostingSettings
 from sft.training.description import ModelDescription
-from sft.training.export import _write_tokenizer, write_description, write_weights
+from sft.training.export import write_description, write_tokenizer, write_weights
 from sft.training.model import load_model, training_dtype
 from sft.training.weights import weight_stream
 
@@ -101,7 +101,7 @@ def _stage(settings: HostingSettings, model: ModelDescription, renderer: Rendere
     generation = folder / "generation_config.json"
     defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
     generation.write_text(json.dumps(defaults | {"eos_token_id": renderer.stop_ids, "_from_model_config": False}))
-    _write_tokenizer(renderer, folder)
+    write_tokenizer(renderer, folder)
     return weights
 
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from sft.commands.grading import examiner_for, grading
 from sft.commands.preparation import Preparation, Rendered, plan, render
-from sft.data.display import histogram, inert, listing, marked, spread, stretches
+from sft.data.display import histogram, listing, marked, spread, stretches
 from sft.data.findings import Findings
 from sft.data.splits import Splits, load_rows
+from sft.data.terminal import inert
 from sft.engine.places import choose_place
 from sft.run.log import progress_on_stderr
 from sft.settings.inspect import InspectSettings

@@ -9,18 +9,12 @@ import numpy as np
 from sft.data.findings import Findings
 from sft.data.rendering import Renderer
 from sft.data.sequences import NO_LOSS
+from sft.data.terminal import inert
 
 _BINS, _BAR = 8, 40
 _LONGEST_STRETCH = 600
 _RUN = re.compile(r"(<[^<>]{1,40}>)\1{7,}")
 """Of an image's tokens."""
-# Control characters but for tab and newline, and those that reorder text.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def inert(text: str) -> str:
-    """Text that cannot command the terminal."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def spread(lengths: Sequence[int] | np.ndarray) -> str:

@@ -11,7 +11,7 @@ import openai
 
 from sft.data.rows import Message
 from sft.errors import EngineError, InputError, one_line
-from sft.scoring.judge import _Client
+from sft.scoring.judge import BareClient
 from sft.settings.api_key import API_KEY, api_key, is_loopback
 from sft.settings.chat import ChatSettings
 
@@ -26,7 +26,7 @@ class Piece:
 class Remote:
     def __init__(self, settings: ChatSettings) -> None:
         self._settings, self._key, url = settings, api_key(), urlsplit(settings.url)
-        self._client = _Client(
+        self._client = BareClient(
             base_url=settings.url if url.path.strip("/") else f"{settings.url.rstrip('/')}/v1",
             api_key=self._key or "none",  # Never OPENAI_API_KEY, which would go to whatever server this is.
             http_client=httpx2.Client(trust_env=not is_loopback(url.hostname or "")),  # A proxy has its own loopback.

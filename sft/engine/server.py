@@ -1,5 +1,6 @@
 """A running `vllm serve`, wherever it runs."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Or it imports everything twice. It spawns where it cannot fork.
-    "VLLM_LOGGING_LEVEL": "INFO",  # Importing TRL silences it, and a growing log is how a start shows progress.
+    # Importing TRL silences it, and a growing log is how a start shows progress.
+    "VLLM_LOGGING_LEVEL": "DEBUG" if os.environ.get("VLLM_LOGGING_LEVEL") == "DEBUG" else "INFO",
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
     "PYTHONDONTWRITEBYTECODE": "1",

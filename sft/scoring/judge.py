@@ -39,7 +39,7 @@ _VERDICT = re.compile(
 )
 
 
-class _Client(openai.OpenAI):
+class BareClient(openai.OpenAI):
     @property
     def default_headers(self) -> dict[str, str | openai.Omit]:
         """The library's own hold what the environment has for OpenAI: an organisation, a project, any header."""
@@ -54,7 +54,7 @@ class Judge:
         key = os.environ.get(JUDGE_KEY, "").strip() or "none"
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{JUDGE_KEY} holds a character that no key has. Set it again.")
-        self._client = _Client(base_url=url, api_key=key, timeout=_TIMEOUT, max_retries=RETRIES)
+        self._client = BareClient(base_url=url, api_key=key, timeout=_TIMEOUT, max_retries=RETRIES)
 
     def __call__(self, predictions: list[str], references: list[str], prompts: list[str]) -> dict[str, Scores]:
         cases = [_case(*texts) for texts in zip(prompts, references, predictions, strict=True)]

@@ -65,7 +65,7 @@ class EngineSettings(Group):
     @field_validator("vllm", mode="before")
     @classmethod
     def _flags_are_not_ours(cls, value: Any) -> Any:
-        words = _words(value)
+        words = vllm_words(value)
         for word in words:
             name = flag_name(word.partition("=")[0].partition(".")[0]).removeprefix("no_")
             if word.startswith("-") and name in _OURS:
@@ -81,7 +81,7 @@ class EngineSettings(Group):
         return self
 
 
-def _words(value: Any) -> list[str]:
+def vllm_words(value: Any) -> list[str]:
     """Command-line words from a command line, a list of words, or a mapping of flags to values."""
     if isinstance(value, str) and not value.lstrip().startswith("{"):
         return shlex.split(value)

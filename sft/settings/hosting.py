@@ -4,7 +4,7 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from sft.settings.base import Group, Location, resolve
 from sft.settings.config_file import flag_name
-from sft.settings.engine import EngineSettings, _words
+from sft.settings.engine import EngineSettings, vllm_words
 from sft.settings.model import ModelSettings
 
 _OURS = {
@@ -45,7 +45,7 @@ class _Engine(Group):
     @field_validator("vllm", mode="before")
     @classmethod
     def _flags_are_not_ours(cls, value: Any) -> Any:
-        words = _words(value)
+        words = vllm_words(value)
         for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
             if remedy := _OURS.get(flag_name(flag).removeprefix("no_")):
                 raise ValueError(f"{flag} is set by sft; {remedy}")

@@ -45,7 +45,7 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     elif config.get_text_config() is not config:  # vLLM wants a vision model's processor even for text.
         for path in _processor_files(plain.name_or_path):
             shutil.copyfile(path, folder / path.name)
-    _write_tokenizer(renderer, folder)
+    write_tokenizer(renderer, folder)
 
 
 def link_weights(source: Path, folder: Path) -> str:
@@ -76,7 +76,7 @@ def write_weights(weights: Iterable[Bucket], folder: Path) -> str:
     return checksum.hexdigest()
 
 
-def _write_tokenizer(renderer: Renderer, folder: Path) -> None:
+def write_tokenizer(renderer: Renderer, folder: Path) -> None:
     """With what it takes to be prompted as in training, by a server or by a later evaluation."""
     tokenizer = copy.copy(renderer.tokenizer)
     tokenizer.chat_template = renderer.serving_template() or tokenizer.chat_template

@@ -28,7 +28,11 @@ def build(kind, folder, rows=FORMATS["messages"], arguments=None, **options):
 
 
 def test_the_package_offers_only_what_it_lists():
-    assert [getattr(sft, name).__name__ for name in sft.__all__] == ["SFTTrainerWithVLLMEval", "train_and_evaluate"]
+    assert [getattr(sft, name).__name__ for name in sft.__all__] == [
+        "SFTTrainerWithVLLMEval",
+        "generate",
+        "train_and_evaluate",
+    ]
 
 
 @pytest.mark.parametrize("shape", FORMATS)
