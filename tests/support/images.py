@@ -46,8 +46,8 @@ def build_trainer(socket, checkout=ROOT, image=TRAINER, packages=SCORER_PACKAGE)
 
 
 def build_mock_vllm(socket, scratch):
-    for name in ("mock_vllm.py", "mock_model.py"):
-        shutil.copy(Path(__file__).with_name(name), scratch)
+    for module in Path(__file__).parent.glob("mock_*.py"):
+        shutil.copy(module, scratch)
     (scratch / "vllm").write_text(_MOCK)
     (scratch / "vllm").chmod(0o755)
     # Like the stock image, it has an entry point of its own and no sft.
