@@ -30,8 +30,6 @@ from sft.training.stopwatch import Stopwatch
 from sft.training.swap import Swap
 from sft.training.weights import plain_model, weight_stream
 
-__all__ = ["Evaluator", "Examiner", "swap_seconds"]
-
 logger = logging.getLogger(__name__)
 
 _PROMPT_TAIL = 16
