@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from sft.batch.options import decoding_of
-from sft.data.columns import Cells
+from sft.data.columns import Cells, is_batch_request
 from sft.data.examples import MOST_NEW_TOKENS
 from sft.data.records import Record
 from sft.data.rendering import Renderer
@@ -67,9 +67,9 @@ class Asker:
         try:
             maker.row(first)
         except InputError:
-            if not maker.description and not _is_request(first):
+            if not maker.description and not is_batch_request(first):
                 raise
-        self.columns = "OpenAI batch requests" if _is_request(first) else maker.description
+        self.columns = "OpenAI batch requests" if is_batch_request(first) else maker.description
 
     def batches(self, records: Iterable[tuple[int, Record]], context: int) -> Iterator[list[Request | Refusal]]:
         """One outcome for each numbered record, in order."""
@@ -105,17 +105,12 @@ class Asker:
         return row
 
     def _is_raw(self, record: Record) -> bool:
-        return self._settings.raw or (_is_request(record) and record.columns.get("url") == _RAW)
-
-
-def _is_request(record: Record) -> bool:
-    row = record.columns
-    return isinstance(row, dict) and "custom_id" in row and isinstance(row.get("body"), dict)
+        return self._settings.raw or (is_batch_request(record) and record.columns.get("url") == _RAW)
 
 
 def _body(record: Record) -> dict[str, Any]:
     """Empty for a row that is no OpenAI batch request."""
-    if not _is_request(record):
+    if not is_batch_request(record):
         return {}
     if (url := record.columns.get("url") or _CHAT) not in (_CHAT, _RAW):
         raise InputError(f"{record.where} asks for {url!r:.60}. Use {_CHAT} or {_RAW}.")

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 
-import torch
 from tqdm import tqdm
 
 from sft.batch.answering import Answerer, Line
@@ -19,7 +18,7 @@ from sft.engine.interface import Decoding
 from sft.engine.places import choose_place
 from sft.settings.generate import AnswerSettings
 from sft.training.description import context_of, describe
-from sft.training.model import load_model, training_dtype
+from sft.training.model import load_model, training_device, training_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ class Job:
             else:
                 refuse_constraint(flags)
                 model = load_model(self._model, training_dtype(), settings.trust_remote_code)
-                model.to("cuda:0" if torch.cuda.is_available() else "cpu").eval()
+                model.to(training_device()).eval()
                 generate, watch = TransformersEngine(model, self._model.tokenizer).generate, None
                 context = context_of(self._model.config)
             bar = cleanup.enter_context(tqdm(desc="Answering", unit="row", initial=done, total=total, smoothing=0))

@@ -10,7 +10,7 @@ from typing import Any
 from sft.commands.filling import fill_in
 from sft.commands.grading import rehearsed
 from sft.commands.inheritance import inherited, run_at
-from sft.commands.results import UNSCORED, announce, writable
+from sft.commands.results import announce, summarize, writable
 from sft.data.hub_commits import pinned
 from sft.data.rows import Row
 from sft.data.splits import load_rows, load_scored_rows
@@ -33,9 +33,7 @@ def run(settings: EvalSettings) -> int:
     if settings.run and not settings.model:
         if settings.output:
             raise InputError("A run's evaluations are filled in where they are. Remove --output, or add --model.")
-        outcome = fill_in(run_at(settings.run), typed)
-        print(outcome.summary())
-        return UNSCORED if outcome.unscored or outcome.untested else 0
+        return summarize(fill_in(run_at(settings.run), typed))
     if not settings.model:
         raise InputError("Name a --model to score, or a run to fill in: sft eval RUN.")
     if settings.test_dataset:

@@ -14,10 +14,10 @@ from sft.data.rendering import REMEMBERED_FORMS, Renderer, Tokens
 from sft.data.rows import Row
 from sft.data.splits import Splits
 from sft.data.tokenized import Tokenized, scene_of, tokenize
-from sft.data.vision import Scene, Vision
+from sft.data.vision import Scene
 from sft.errors import InputError
 from sft.settings import Settings
-from sft.training.description import ModelDescription, context_of, takes_images
+from sft.training.description import ModelDescription, context_of, vision_of
 from sft.training.execution import Execution, plan_execution
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def renderer_for(settings: Settings, model: ModelDescription, splits: Splits | N
         forms = replace(forms, reasoning=False)  # How it was trained decides that, not what the references hold.
     if forms and forms.reasoning and False in map(settings.template_args.get, ("enable_thinking", "thinking")):
         raise InputError("--template_args turns thinking off, and the answers hold reasoning. Remove one of the two.")
-    vision = Vision(model.base, model.base_commit, model.config) if takes_images(model.config) else None
+    vision = vision_of(model)
     renderer = Renderer(model.tokenizer, model.stop_ids, forms=forms, vision=vision)
     if not renderer.template.knows_tools:
         logger.info("The chat template prints no tools, so they are listed in the first turn and called in JSON.")

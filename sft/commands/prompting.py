@@ -5,8 +5,7 @@ from contextlib import suppress
 from sft.data.rendering import REMEMBERED_FORMS, Renderer
 from sft.data.rows import Forms, Row
 from sft.data.template import QUESTION, Unprintable
-from sft.data.vision import Vision
-from sft.training.description import ModelDescription, takes_images
+from sft.training.description import ModelDescription, vision_of
 
 
 class Prompter:
@@ -14,7 +13,7 @@ class Prompter:
 
     def __init__(self, model: ModelDescription) -> None:
         self._model = model
-        self._vision = Vision(model.base, model.base_commit, model.config) if takes_images(model.config) else None
+        self._vision = vision_of(model)
         self._renderers: dict[tuple[bool, Forms], Renderer] = {}
         self._reasons = self._would_reason(None)
 

@@ -1,4 +1,4 @@
-"""Where the results of `eval`, `score` and `report` go."""
+"""Where the results of `train`, `eval`, `score` and `report` go."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sft.errors import InputError
 from sft.run.evaluation import Evaluation
+from sft.run.outcome import Outcome
 
 UNSCORED = 3
 
@@ -18,6 +19,12 @@ def announce(evaluation: Evaluation) -> int:
         return UNSCORED
     print(json.dumps(evaluation.metrics))
     return 0
+
+
+def summarize(outcome: Outcome) -> int:
+    """Print what a run came to. Returns the exit status."""
+    print(outcome.summary())
+    return UNSCORED if outcome.unscored or outcome.untested else 0
 
 
 def writable(output: str | Path) -> Path:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import get_peft_model
 
 from sft.commands.grading import examiner_for
@@ -21,7 +20,7 @@ from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
 from sft.training.evaluator import Evaluator, Examiner
 from sft.training.lending import swap_for
-from sft.training.model import load_checkpoint, load_model, lora_config, training_dtype
+from sft.training.model import load_checkpoint, load_model, lora_config, training_device, training_dtype
 from sft.training.weights import refuse_unmergeable
 
 
@@ -62,7 +61,7 @@ class Sitting:
         model = load_model(description, training_dtype(), settings.trust_remote_code, quantized)
         if not quantized:
             refuse_unmergeable(model)
-            model.to("cuda:0" if torch.cuda.is_available() else "cpu")
+            model.to(training_device())
         return cls(model, replace(examiner, reports_to=None))
 
     def load(self, checkpoint: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sft.commands.grading import examiner_for, grading, rehearsed
-from sft.commands.results import UNSCORED
+from sft.commands.results import summarize
 from sft.data.hub_commits import pinned
 from sft.data.splits import Splits, load_rows
 from sft.errors import Terminated
@@ -25,9 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> int:
-    outcome = train(settings)
-    print(outcome.summary())
-    return UNSCORED if outcome.unscored or outcome.untested else 0
+    return summarize(train(settings))
 
 
 def train(settings: Settings, score_function: ScoreFunction | None = None) -> Outcome:

@@ -32,6 +32,12 @@ def header_names(*keys: str | None) -> set[str]:
     return {name for rank in ranks for name in rank} | {key.strip().lower() for key in keys if key}
 
 
+def is_batch_request(record: Record) -> bool:
+    """Whether it is a line of OpenAI's batch format."""
+    row = record.columns
+    return isinstance(row, dict) and "custom_id" in row and isinstance(row.get("body"), dict)
+
+
 class Cells:
     """A record's values, by names in any letter case."""
 
@@ -40,7 +46,7 @@ class Cells:
             raise InputError(f'{record.where} is not an object. Write each row as {{"prompt": ..., "res": ...}}.')
         self.where = record.where
         self.values: Mapping[str, Any] = record.columns
-        if "custom_id" in self.values and isinstance(self.values.get("body"), dict):  # An OpenAI batch request.
+        if is_batch_request(record):
             self.values = {**self.values["body"], "id": self.values["custom_id"]}
         self._spellings: dict[str, list[str]] = {}
         for name in self.values:

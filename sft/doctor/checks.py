@@ -31,7 +31,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         sizes = Sizes.of(settings, describe(settings), optimizer_name(settings)) if settings.model else None
     except InputError as error:
         yield Finding("failure", "model", str(error))
-    yield from _quick(settings, sizes)
+    yield from _quick(settings, sizes, optimizer_name(settings))
     yield from check_engine(settings, settings.run_path)
 
 
@@ -39,16 +39,16 @@ def before_training(
     settings: Settings, description: ModelDescription, execution: Execution, place: Place | None, exchange: Path
 ) -> None:
     """Call with the run folder claimed, before the weights load. The first failure is an `InputError`."""
-    _heed(_quick(settings, Sizes.given(execution.footprint, description, execution.parked)))
+    _heed(_quick(settings, Sizes.given(execution.footprint, description, execution.parked), execution.optimizer))
     if isinstance(place, Siblings):
         place.prepare(exchange)
         _heed(check_image(place))
 
 
-def _quick(settings: Settings, sizes: Sizes | None) -> Iterator[Finding]:
+def _quick(settings: Settings, sizes: Sizes | None, optimizer: str) -> Iterator[Finding]:
     on_gpu = torch.cuda.is_available()
     yield from check_gpu(wanted=settings.engine != "transformers")
-    if settings.qlora or uses_bitsandbytes(optimizer_name(settings)):
+    if settings.qlora or uses_bitsandbytes(optimizer):
         yield check_bitsandbytes("cuda" if on_gpu else "cpu", apart=on_gpu)
     yield check_disk(settings.run_path, sizes.disk(settings.keep_checkpoints) if sizes else None)
     if sizes and sizes.hub_id:

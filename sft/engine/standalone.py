@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-import openai
 
-from sft.engine.completions import complete
 from sft.engine.interface import Answer, Questions
 from sft.engine.server import Launch, Place
 from sft.engine.vllm import Vllm
@@ -38,10 +36,7 @@ class Standalone(Vllm):
 
     def generate(self, questions: Questions) -> list[Answer]:
         """Its weights never change, so no cache is reset."""
-        client = openai.OpenAI(
-            base_url="http://vllm/v1", api_key="unused", http_client=self._http, timeout=None, max_retries=0
-        )
-        return complete(client, questions, _NEVER)
+        return self._complete(questions, _NEVER)
 
     def raise_if_ended(self, wait: float) -> None:
         if (status := self._server.ended(wait)) is not None:

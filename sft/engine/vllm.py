@@ -108,10 +108,13 @@ class Vllm:
     def generate(self, questions: Questions) -> list[Answer]:
         if questions.scenes:  # What an earlier vision tower made of an image must not serve these weights.
             self._post("/reset_encoder_cache")
+        return self._complete(questions, self._stall_timeout)
+
+    def _complete(self, questions: Questions, stall_timeout: float) -> list[Answer]:
         client = openai.OpenAI(
             base_url="http://vllm/v1", api_key="unused", http_client=self._http, timeout=None, max_retries=0
         )
-        return complete(client, questions, self._stall_timeout)
+        return complete(client, questions, stall_timeout)
 
     def _poll_health(self) -> None:
         size, last_progress = self._log_start, time.monotonic()

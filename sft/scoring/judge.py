@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import re
 import sqlite3
 from collections import Counter
@@ -14,8 +13,9 @@ import openai
 from huggingface_hub import cached_assets_path
 from tqdm import tqdm
 
-from sft.errors import InputError, ScorerError
+from sft.errors import ScorerError
 from sft.scoring.results import Scores
+from sft.settings.api_key import api_key
 from sft.settings.scoring import JUDGE_KEY
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,7 @@ class Judge:
         self._url, self._model = url, model
         self._instructions = _INSTRUCTIONS.format(rubric or _AGREEMENT)
         # Never OPENAI_API_KEY, which the client would otherwise send to whatever endpoint this is.
-        key = os.environ.get(JUDGE_KEY, "").strip() or "none"
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{JUDGE_KEY} holds a character that no key has. Set it again.")
+        key = api_key(JUDGE_KEY) or "none"
         self._client = BareClient(base_url=url, api_key=key, timeout=_TIMEOUT, max_retries=RETRIES)
 
     def __call__(self, predictions: list[str], references: list[str], prompts: list[str]) -> dict[str, Scores]:

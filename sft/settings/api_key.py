@@ -8,10 +8,10 @@ from sft.errors import InputError
 API_KEY = "SFT_API_KEY"
 
 
-def api_key() -> str | None:
-    key = os.environ.get(API_KEY, "").strip()
+def api_key(variable: str = API_KEY) -> str | None:
+    key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise InputError(f"{API_KEY} holds a character that no key has. Set it again.")
+        raise InputError(f"{variable} holds a character that no key has. Set it again.")
     return key or None
 
 

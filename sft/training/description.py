@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from transformers.utils import cached_file
 
 from sft.data.preludes import with_defaults
+from sft.data.vision import Vision
 from sft.errors import InputError, one_line, suggestion
 from sft.run.folder import RunFolder
 from sft.settings import ModelSettings
@@ -77,6 +78,10 @@ def describe(settings: ModelSettings, revision: str | None = None) -> ModelDescr
     return ModelDescription(
         base, commit, name if adapter_file else None, config, tokenizer, stop_ids_of(generation), identity
     )
+
+
+def vision_of(model: ModelDescription) -> Vision | None:
+    return Vision(model.base, model.base_commit, model.config) if takes_images(model.config) else None
 
 
 def takes_images(config: Any) -> bool:

@@ -15,6 +15,10 @@ from sft.settings import Settings
 from sft.training.description import ModelDescription, takes_images
 
 
+def training_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
 def training_dtype() -> torch.dtype:
     """bf16 where the GPU has it. fp16 overflows in many models, and bf16 is slow on a CPU."""
     native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -27,7 +31,6 @@ def load_model(
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
-    device = "cuda:0" if torch.cuda.is_available() else "cpu"
     try:
         model = _complete(
             _kind(description.config),
@@ -36,7 +39,7 @@ def load_model(
             revision=description.base_commit,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
-            **({"quantization_config": four_bits, "device_map": device} if quantized else {}),
+            **({"quantization_config": four_bits, "device_map": training_device()} if quantized else {}),
         )
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):  # It would repack the weights at the first evaluation.

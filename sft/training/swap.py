@@ -21,6 +21,7 @@ from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
 from sft.settings.engine import SwapMode
 from sft.training.export import write_description
+from sft.training.model import training_device
 from sft.training.parking import Parking
 from sft.training.spot_check import spot_check
 from sft.training.stopwatch import Stopwatch
@@ -50,7 +51,7 @@ class Swap:
         self._place, self._run, self._settings = place, run, settings
         self._device: torch.device = model.device
         if self._device.type == "meta":
-            self._device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+            self._device = torch.device(training_device())
         self._parking = Parking(self._device)
         self._engine: Vllm | None = None
         self._launched: Vllm | None = None
