@@ -21,6 +21,7 @@ from sft.settings.chat import ChatSettings
 from sft.settings.config_file import flag_name
 from sft.settings.doctor import DoctorSettings
 from sft.settings.eval import EvalSettings
+from sft.settings.export import ExportSettings
 from sft.settings.generate import GenerateSettings
 from sft.settings.inspect import InspectSettings
 from sft.settings.report import ReportSettings
@@ -54,6 +55,7 @@ COMMANDS = {
     "generate": Command("Answer a file of prompts, to JSON Lines. Run it again to finish.", GenerateSettings),
     "serve": Command("Serve a model by OpenAI's API, until it is stopped.", ServeSettings),
     "chat": Command("Talk to that server, or to any other with OpenAI's API.", ChatSettings),
+    "export": Command("Write a run's best model as one to ship: merged, AWQ or GGUF.", ExportSettings, "run"),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora", "qlora"}

@@ -21,6 +21,13 @@ _FREE = {
     "vllm",
     "vllm_image",
     "stall_timeout",
+    "gpus",
+    "shard",
+    "tensor_parallel",
+    "engine_gpus",
+    "hand_over",
+    "push_to_hub",
+    "push_checkpoints",
 }
 _FREE_IN_TRAINER = {
     "activation_offloading",

@@ -6,6 +6,7 @@ from sft.settings.base import resolve
 from sft.settings.data import DataSettings
 from sft.settings.engine import EngineSettings
 from sft.settings.evaluation import EvaluationSettings
+from sft.settings.hub import HubSettings
 from sft.settings.model import ModelSettings
 from sft.settings.recipe import RecipeSettings
 from sft.settings.stopping import StoppingSettings
@@ -21,7 +22,9 @@ __all__ = [
 ]
 
 
-class Settings(ModelSettings, DataSettings, RecipeSettings, EvaluationSettings, StoppingSettings, EngineSettings):
+class Settings(
+    ModelSettings, DataSettings, RecipeSettings, EvaluationSettings, StoppingSettings, EngineSettings, HubSettings
+):
     @property
     def run_path(self) -> Path:
         default = f"{Path(self.dataset).absolute().stem}_{Path(self.model).absolute().name}"

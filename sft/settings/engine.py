@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name, parse_yaml
+from sft.settings.gpus import GpuSettings
 
 SwapMode = Literal["park_nothing", "park_optimizer", "park_all", "cold"]
 
@@ -42,7 +43,7 @@ _OURS = {
 }
 
 
-class EngineSettings(Group):
+class EngineSettings(GpuSettings, Group):
     """Engine"""
 
     engine: Literal["auto", "docker", "process", "transformers"] = "auto"

@@ -5,6 +5,7 @@ from pydantic import Field, PositiveFloat, field_validator
 from sft.settings.base import Group, Location, resolve
 from sft.settings.config_file import flag_name
 from sft.settings.engine import EngineSettings, vllm_words
+from sft.settings.gpus import GpuSettings
 from sft.settings.model import ModelSettings
 
 _OURS = {
@@ -20,7 +21,7 @@ _OURS = {
 }
 
 
-class _Engine(Group):
+class _Engine(GpuSettings, Group):
     """Engine"""
 
     engine: Literal["auto", "docker", "process", "transformers"] = "auto"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -27,7 +27,6 @@ from sft.scoring.scorer import Scorer, as_text
 from sft.settings import EngineSettings
 from sft.training.held_out_loss import answer_losses
 from sft.training.stopwatch import Stopwatch
-from sft.training.swap import Swap
 from sft.training.weights import plain_model, weight_stream
 
 logger = logging.getLogger(__name__)
@@ -56,8 +55,22 @@ class Examiner:
             refuse_constraint(self.decoding)
 
 
+class Respondent(Protocol):
+    """vLLM, with a way to give it the model's current weights."""
+
+    has_started: bool
+
+    @property
+    def quantized(self) -> bool: ...
+
+    def answer_persistently(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
+        """The checksum of the current weights, and their answers."""
+
+    def stop(self) -> None: ...
+
+
 class Evaluator:
-    def __init__(self, model: Any, examiner: Examiner, swap: Swap | None) -> None:
+    def __init__(self, model: Any, examiner: Examiner, swap: Respondent | None) -> None:
         """Without a `swap`, the embedded engine answers."""
         self._model, self._swap = model, swap
         self._exam, self._renderer, self._scorer = examiner.exam, examiner.renderer, examiner.scorer
@@ -110,7 +123,7 @@ class Evaluator:
             checksum=checksum,
             decoding={
                 "engine": "vllm" if self._swap else "transformers",
-                "weights": "fp8" if self._swap and self._swap.plan.engine.quantized else "as trained",
+                "weights": "fp8" if self._swap and self._swap.quantized else "as trained",
                 **asdict(self._questions.decoding),
                 "max_new_tokens": self._exam.max_new_tokens,
                 "stop_token_ids": self._renderer.stop_ids,

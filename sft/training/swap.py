@@ -57,6 +57,10 @@ class Swap:
         self._launched: Vllm | None = None
         logger.info("%s", plan)
 
+    @property
+    def quantized(self) -> bool:
+        return self.plan.engine.quantized
+
     def launch(self) -> None:
         """Let the engine start while the trainer gets ready. It takes its share of the GPU until `put_to_sleep`."""
         write_description(self._model, self._renderer, self._run.exchange / "model")
