@@ -16,6 +16,10 @@ class TrainingError(RuntimeError):
     """Training went wrong, and going on would be of no use."""
 
 
+class UploadError(RuntimeError):
+    """The run is finished, and did not reach the Hub."""
+
+
 class Terminated(BaseException):
     """SIGTERM. Like KeyboardInterrupt, it passes through code that catches errors, or a scorer's `sys.exit`."""
 

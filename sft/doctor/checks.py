@@ -9,7 +9,7 @@ import torch
 from sft.doctor.engine import check_engine, check_image
 from sft.doctor.finding import Finding
 from sft.doctor.gpu import check_gpu
-from sft.doctor.hub import check_token
+from sft.doctor.hub import check_token, check_upload
 from sft.doctor.needs import Sizes
 from sft.doctor.optimizer import check_bitsandbytes, uses_bitsandbytes
 from sft.doctor.resources import check_cache, check_disk, check_ram
@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 def examine(settings: Settings) -> Iterator[Finding]:
     yield check_token()
+    if settings.push_to_hub:
+        yield check_upload(settings.push_to_hub)
     sizes = None
     try:
         sizes = Sizes.of(settings, describe(settings), optimizer_name(settings)) if settings.model else None

@@ -1,28 +1,35 @@
-"""The Hub token. It is never shown, not even inside an error's text."""
+"""The Hub token, and the repository of `--push_to_hub`."""
 
-import httpx2
 from huggingface_hub import constants, get_token
 
-from sft.doctor.finding import Finding, failure, ok, warning
+from sft.doctor.finding import Finding, ok, warning
+from sft.errors import InputError
+from sft.hub.identity import Unreachable, identify
+from sft.hub.repository import Repository
 
-_SUBJECT = "Hub token"
+_TOKEN, _UPLOAD = "Hub token", "Hub upload"
 
 
 def check_token() -> Finding:
     token = get_token()
     if not token:
-        return ok(_SUBJECT, "There is none. Gated and private models need HF_TOKEN (`docker run -e HF_TOKEN`).")
+        return ok(_TOKEN, "There is none. Gated and private models need HF_TOKEN (`docker run -e HF_TOKEN`).")
     if constants.HF_HUB_OFFLINE:
-        return ok(_SUBJECT, "There is one, and HF_HUB_OFFLINE keeps it from being used or checked.")
-    refused = "Make a new one in your Hub account's settings, and put it in HF_TOKEN."
-    if not (token.isascii() and token.isprintable()):
-        return failure(_SUBJECT, "It holds characters that no token has.", refused)
+        return ok(_TOKEN, "There is one, and HF_HUB_OFFLINE keeps it from being used or checked.")
     try:
-        headers = {"Authorization": f"Bearer {token}"}
-        response = httpx2.get(f"{constants.ENDPOINT}/api/whoami-v2", headers=headers, timeout=10)
-        if response.status_code == 401:
-            return failure(_SUBJECT, "The Hub refuses it.", refused)
-        return ok(_SUBJECT, f"The Hub knows it as {response.raise_for_status().json()['name']}.")
-    except (httpx2.HTTPError, ValueError, KeyError, TypeError) as error:
+        return ok(_TOKEN, f"The Hub knows it as {identify(token).name}.")
+    except Unreachable as error:
         remedy = "Check the network, or set HF_HUB_OFFLINE=1 to use what is already downloaded."
-        return warning(_SUBJECT, f"The Hub could not be asked about it ({type(error).__name__}).", remedy)
+        return warning(_TOKEN, str(error), remedy)
+    except InputError as error:
+        return Finding("failure", _TOKEN, str(error))
+
+
+def check_upload(repository: str) -> Finding:
+    try:
+        if Repository(repository).foresee():
+            return ok(_UPLOAD, f"The token may push to {repository}, in private.")
+    except InputError as error:
+        return Finding("failure", _UPLOAD, str(error))
+    fact = f"{repository} is not there yet, and this kind of token does not say whether it may create it."
+    return warning(_UPLOAD, fact, "`train` finds out before it loads the model.")

@@ -23,10 +23,14 @@ class Outcome:
         self.test = None if self.untested else run.test()
 
     def warnings(self) -> list[str]:
-        merits, metric = self._selection.merits(self._evaluations), self._selection.metric
         found = [f"Step {step} has no score: {error}" for step, error in self.unscored.items()]
         if self.untested:
             found.append(f"The test set has no score: {self.untested}. The same `sft train` command tries again.")
+        return found + self._caveats()
+
+    def _caveats(self) -> list[str]:
+        merits, metric = self._selection.merits(self._evaluations), self._selection.metric
+        found = []
         if rounded := [str(e.step) for e in self._evaluations if e.rounded]:
             found.append(
                 f"To fit the GPU, vLLM answered from weights rounded to FP8 at step {', '.join(rounded)}. best/ is not "
@@ -48,18 +52,26 @@ class Outcome:
         return found
 
     def summary(self) -> str:
+        lines = self._lines(self.warnings())
+        if (self.folder / REPORT).exists():
+            lines.append(f"Report: {self.folder / REPORT}")
+        lines.append(f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored.")
+        return "\n".join(lines)
+
+    def scores(self) -> list[str]:
+        """The summary for strangers. It has no paths, and no errors, which may quote a row."""
+        return self._lines(self._caveats())
+
+    def _lines(self, warnings: list[str]) -> list[str]:
         scored = [e for e in self._evaluations if e.status == "scored"]
         standings = {e.step: Standing.of(e, self._selection.metric) for e in scored}
-        lines = [*self._table(), *(f"Warning: {warning}" for warning in self.warnings())]
+        lines = [*self._table(), *(f"Warning: {warning}" for warning in warnings)]
         lines += [f"{verdict.claim} {verdict.evidence}" for verdict in verdicts(standings, self._selection)]
         if scored and len(scored[0].sets) > 1:
             lines.append(selection_rule(scored[0], self._selection))
         if self.test:
             lines.append(f"Test set, step {self.test.step}: {self.test.describe()}")
-        if (self.folder / REPORT).exists():
-            lines.append(f"Report: {self.folder / REPORT}")
-        lines.append(f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored.")
-        return "\n".join(lines)
+        return lines
 
     def _table(self) -> list[str]:
         metric = self._selection.metric

@@ -32,7 +32,7 @@ def hub(monkeypatch):
     ("token", "level", "words"),
     [
         ("hf_good", "ok", "as someone"),
-        ("hf_revoked", "failure", "refuses it"),
+        ("hf_revoked", "failure", "refuses the token"),
         ("hf_“pasted”", "failure", "characters"),
         ("hf_unlucky", "warning", "could not be asked"),
     ],
