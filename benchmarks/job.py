@@ -77,7 +77,7 @@ def by_the_usual_script(folder, run, steps, train, exam, renderer):
     words = [*serve_flags(size, "bfloat16", sleeps=True, remote_code=False, user=[]), "--load-format", "auto"]
     print(watch.seconds, clock.seconds(), file=sys.stderr)
     del ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"]
-    engine = Vllm(ChildProcesses(), Launch(run.exchange, words, run.logs / "vllm.log", 0), 300)
+    engine = Vllm(ChildProcesses(), Launch(run.exchange, words, run.logs / "vllm.log", [0]), 300)
     try:
         watch.lap("start_vllm")
         engine.generate(Questions(exam.prompts, exam.limits, renderer.stop_ids))

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import openai
 from tqdm import tqdm
@@ -38,30 +38,16 @@ class _SeededByRow(Decoding):
 
 
 class _Group:
-    """Requests that decode alike. It stands in for the progress bar of their `Questions`."""
+    """Requests that decode alike."""
 
     def __init__(self, requests: list[Request], progress: Callable[[int, int], None]) -> None:
         self.requests, self._progress = requests, progress
         self.outcomes: Future[list[_Outcome]] = Future()
         self._samples, self._answers = requests[0].decoding.samples, 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
     def update(self, answers: int = 1) -> None:
         before, self._answers = self._answers, min(self._answers + answers, self._samples * len(self.requests))
         self._progress(self._answers // self._samples - before // self._samples, self._answers - before)
-
-
-@dataclass(frozen=True)
-class _Questions(Questions):
-    group: Any = None
-
-    def progress_bar(self) -> Any:
-        return self.group
 
 
 class Answerer:
@@ -141,7 +127,7 @@ class Answerer:
         decoding = _SeededByRow(**vars(first.decoding), seeds=[request.seed for request in requests])
         prompts, limits = [request.prompt for request in requests], [request.limit for request in requests]
         scenes = {index: request.scene for index, request in enumerate(requests) if request.scene}
-        questions = _Questions(prompts, limits, first.renderer.stop_ids, decoding, scenes=scenes, group=group)
+        questions = Questions(prompts, limits, first.renderer.stop_ids, decoding, scenes=scenes, on_answer=group.update)
         try:
             answers = self._generate(questions)
         except InputError as error:

@@ -67,8 +67,8 @@ def hosted(
             ours += ["--trust-remote-code"] * settings.trust_remote_code
             # -1 is the longest context that the GPU has room for.
             flags = ["--max-model-len", "-1", *flags, *settings.vllm, *ours]
-            gpu = 0 if torch.cuda.is_available() else None
-            launch = Launch(scratch.exchange, flags, log, gpu, weights, controlled=False)
+            gpus = [0] if torch.cuda.is_available() else []
+            launch = Launch(scratch.exchange, flags, log, gpus, weights, controlled=False)
             logger.info("Starting vLLM. Its log is %s.", launch.log)
             engine = Standalone(place, launch, settings.stall_timeout)
             try:

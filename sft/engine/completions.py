@@ -3,13 +3,14 @@
 import queue
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import openai
 
 from sft.data.vision import Scene
 from sft.engine.flags import MODEL_NAME
-from sft.engine.interface import Answer, Questions
+from sft.engine.interface import Answer, Pulse, Questions
 from sft.errors import EngineError, InputError, one_line
 
 _PROMPTS_A_REQUEST = 64
@@ -38,13 +39,11 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
         for sample in range(questions.decoding_of(index).samples)
     }
     endings: dict[tuple[int, int], dict[str, Any]] = {}
-    with questions.progress_bar() as progress:
+    pulse = questions.pulse or Pulse()
+    pulse.beat()
+    with questions.progress() as on_answer:
         while senders:
-            try:
-                # One clock for all requests: one may queue for long while the engine works on the others.
-                event = events.get(timeout=stall_timeout)
-            except queue.Empty:
-                raise EngineError(f"vLLM produced nothing for {stall_timeout:g} s (--stall_timeout)") from None
+            event = _next(events, pulse, stall_timeout)
             if isinstance(event, InputError):
                 raise event
             if isinstance(event, Exception):
@@ -54,12 +53,22 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
                 continue
             index, sample, piece = event
             if (index, sample) in endings or piece.get("prompt_token_ids") not in (None, questions.prompts[index]):
-                raise EngineError(f"vLLM's answer to prompt {index + 1} belongs to another prompt")
+                raise EngineError(f"vLLM's answer to prompt {questions.place_of(index) + 1} belongs to another prompt")
             tokens[index, sample] += piece.get("token_ids") or []
             if piece.get("finish_reason"):
                 endings[index, sample] = piece
-                progress.update()
+                on_answer()
     return [_checked(questions, key[0], answer, endings.get(key, {})) for key, answer in tokens.items()]
+
+
+def _next(events: "queue.SimpleQueue[_Event]", pulse: Pulse, stall_timeout: float) -> _Event:
+    while True:
+        with suppress(queue.Empty):
+            event = events.get(timeout=max(0, stall_timeout - pulse.silence))
+            pulse.beat()
+            return event
+        if pulse.silence >= stall_timeout:
+            raise EngineError(f"vLLM produced nothing for {stall_timeout:g} s (--stall_timeout)")
 
 
 def _send(
@@ -101,7 +110,7 @@ def _request(questions: Questions, limit: int, indices: list[int]) -> dict[str, 
         "stream": True,
     }
     if decoding.temperature:
-        body |= {"top_p": decoding.top_p, "seed": decoding.seed_for(indices[0])}
+        body |= {"top_p": decoding.top_p, "seed": questions.seed_of(indices[0])}
     if decoding.stop:  # vLLM must look for them in the text that we will see.
         body |= {"stop": list(decoding.stop), "skip_special_tokens": False, "spaces_between_special_tokens": False}
     if decoding.constraint:
@@ -147,7 +156,8 @@ def _checked(questions: Questions, index: int, tokens: list[int], ending: dict[s
     at_a_string = ending.get("stop_reason") in questions.decoding_of(index).stop
     stopped = reason == "stop" and bool(tokens) and (tokens[-1] in questions.stop_ids or at_a_string)
     if reason is None or not (stopped or (reason == "length" and len(tokens) == questions.limits[index])):
+        number = questions.place_of(index) + 1
         raise EngineError(
-            f"vLLM left the answer to prompt {index + 1} unfinished: {len(tokens)} tokens, finish reason {reason}"
+            f"vLLM left the answer to prompt {number} unfinished: {len(tokens)} tokens, finish reason {reason}"
         )
     return Answer(tokens, reason)

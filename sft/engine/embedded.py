@@ -36,14 +36,15 @@ class TransformersEngine:
         refuse_constraint(questions.decoding)
         longest = max(len(p) + limit for p, limit in zip(questions.prompts, questions.limits, strict=True))
         answers: dict[tuple[int, int], Answer] = {}
-        with questions.progress_bar() as progress:
+        with questions.progress() as on_answer:
             for limit, indices in questions.batches(
                 max(1, min(_MOST_ROWS, _MOST_TOKENS // longest)), _MOST_WITH_IMAGES
             ):
                 for sample in range(questions.decoding_of(indices[0]).samples):
                     batch = self._continue(questions, indices, limit, sample)
                     answers |= {(index, sample): answer for index, answer in zip(indices, batch, strict=True)}
-                    progress.update(len(indices))
+                    for _ in indices:
+                        on_answer()
         return [answers[key] for key in sorted(answers)]
 
     def _continue(self, questions: Questions, indices: list[int], limit: int, sample: int) -> list[Answer]:
@@ -54,7 +55,7 @@ class TransformersEngine:
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
         scenes = [questions.scenes.get(index) for index in indices]
         images = image_inputs(scenes, tokens, self._model.dtype, starts=[width - len(p) for p in prompts])
-        draws = _Draws(decoding, [decoding.seed_for(index) + sample for index in indices], device)
+        draws = _Draws(decoding, [questions.seed_of(index) + sample for index in indices], device)
         strings = _StopStrings(self._tokenizer, decoding.stop, width)
         greedy = GenerationConfig(
             do_sample=False,

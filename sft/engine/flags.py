@@ -24,6 +24,8 @@ class EngineSize:
     """Without compiled code and CUDA graphs, which stay on the GPU while it sleeps."""
     quantized: bool = False
     """It rounds the weights of its linear layers to FP8 as it takes them."""
+    tensor_parallel: int = 1
+    """The GPUs that it is spread over. `cache_bytes` and `gpu_share` are of each one."""
 
 
 def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, user: Sequence[str]) -> list[str]:
@@ -43,6 +45,7 @@ def serve_flags(size: EngineSize, dtype: str, sleeps: bool, remote_code: bool, u
         "--max-model-len": size.longest,
         **({"--gpu-memory-utilization": f"{size.gpu_share:.3f}"} if size.gpu_share else {}),
         **({"--quantization": "fp8"} if size.quantized else {}),
+        **({"--tensor-parallel-size": size.tensor_parallel} if size.tensor_parallel > 1 else {}),
     }
     switches = {
         "--enforce-eager": size.lean and "--enforce-eager" not in user,

@@ -1,7 +1,9 @@
 """What every engine does."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Protocol
@@ -48,6 +50,20 @@ class Decoding:
         return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
 
 
+class Pulse:
+    """When an engine was last heard. Questions may queue for long behind others, so all that it holds share one."""
+
+    def __init__(self) -> None:
+        self.beat()
+
+    def beat(self) -> None:
+        self._heard_at = time.monotonic()
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._heard_at
+
+
 @dataclass(frozen=True)
 class Questions:
     prompts: Sequence[list[int]]
@@ -59,6 +75,28 @@ class Questions:
     """The index of a prompt that gets one greedy, free answer, whatever `decoding` says."""
     scenes: Mapping[int, Scene] = field(default_factory=dict)
     """By index, the prompts that have images."""
+    places: Sequence[int] = ()
+    """In a `part`, each prompt's index in the whole."""
+    on_answer: Callable[[], object] | None = None
+    """Called as each answer ends, in place of a progress bar."""
+    pulse: Pulse | None = None
+
+    def part(self, indices: Sequence[int]) -> "Questions":
+        """Some of the prompts, which get the answers that they would get in the whole."""
+        return replace(
+            self,
+            prompts=[self.prompts[index] for index in indices],
+            limits=[self.limits[index] for index in indices],
+            probe=indices.index(self.probe) if self.probe in indices else None,
+            scenes={new: self.scenes[index] for new, index in enumerate(indices) if index in self.scenes},
+            places=[self.place_of(index) for index in indices],
+        )
+
+    def place_of(self, index: int) -> int:
+        return self.places[index] if self.places else index
+
+    def seed_of(self, index: int) -> int:
+        return self.decoding_of(index).seed_for(self.place_of(index))
 
     @property
     def shortest(self) -> int:
@@ -96,6 +134,15 @@ class Questions:
 
     def progress_bar(self) -> "tqdm[None]":
         return tqdm(total=self.first_answers()[-1], desc="Answering", unit="answer", leave=False)
+
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[], object]]:
+        """What to call as each answer ends."""
+        if self.on_answer:
+            yield self.on_answer
+        else:
+            with self.progress_bar() as bar:
+                yield bar.update
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,11 @@ from sft.settings.api_key import API_KEY
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_END = 120
+_OF_ONE_PROCESS = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|(MASTER|TORCHELASTIC|PET)_.*"
+    r"|TORCH_NCCL_ASYNC_ERROR_HANDLING|VLLM_PORT"
+)
+"""With torchrun's variables vLLM would join the trainer's group. Given one port, replicas would race for it."""
 
 
 class ChildProcesses:
@@ -87,7 +93,8 @@ class ChildProcess:
         # The trainer's allocator settings, such as expandable segments, do not suit sleep mode.
         for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VLLM_API_KEY", API_KEY):
             environment.pop(name, None)
-        if launch.gpu is not None:
+        if launch.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[launch.gpu] if visible else str(launch.gpu)
-        return environment
+            names = (visible.split(",")[gpu] if visible else str(gpu) for gpu in launch.gpus)
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        return {name: value for name, value in environment.items() if not _OF_ONE_PROCESS.fullmatch(name)}

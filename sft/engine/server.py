@@ -25,11 +25,11 @@ class Launch:
     """What to start."""
 
     exchange: Path
-    """Holds `model/`, to serve, and `sft_inside/`, to import."""
+    """Holds `model/`, to serve, and `sft_inside/`, to import. No two servers share one, nor a log."""
     flags: Sequence[str]
     log: Path
-    gpu: int | None
-    """The trainer's number for the GPU."""
+    gpus: Sequence[int]
+    """The trainer's numbers for the GPUs that it is spread over. Empty without a GPU."""
     weights: Sequence[Path] = ()
     """Files that lie elsewhere. The place links them into `model/`, since it knows what the server calls them."""
     controlled: bool = True

@@ -71,7 +71,7 @@ class Vllm:
         """Send a real tensor by CUDA IPC, and use that route from now on. Returns why not, if it fails."""
         if self._server.ipc_obstacle:
             return self._server.ipc_obstacle
-        if self._launch.gpu is None:
+        if not self._launch.gpus:
             return "there is no GPU"
         probe = [{"probe": torch.arange(1 << 16, device="cuda") * (time.time_ns() % 1_000_003)}]
         try:

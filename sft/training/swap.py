@@ -71,8 +71,8 @@ class Swap:
             remote_code=plain_model(self._model)._auto_class is not None,
             user=self._settings.vllm,
         )
-        gpu = self._device.index if self._device.type == "cuda" else None
-        launch = Launch(self._run.exchange, flags, self._run.logs / "vllm.log", gpu)
+        gpus = [self._device.index] if self._device.type == "cuda" else []
+        launch = Launch(self._run.exchange, flags, self._run.logs / "vllm.log", gpus)
         logger.info("Starting vLLM. Its log is %s.", launch.log)
         self._launched = Vllm(self._place, launch, self._settings.stall_timeout, wait=False)
 

@@ -70,11 +70,12 @@ def test_a_sibling_gets_the_gpu_by_uuid_and_neither_network_nor_secrets(fake_doc
         monkeypatch.setenv(name, "secret-value")
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "0")
-    Siblings(IMAGE).start(Launch(tmp_path, ["--chat-template", "$(a b)"], tmp_path / "log", gpu=1)).stop()
+    Siblings(IMAGE).start(Launch(tmp_path, ["--chat-template", "$(a b)"], tmp_path / "log", gpus=[1, 2])).stop()
     request = fake_docker.created[-1]
     host = request["HostConfig"]
-    assert [wanted["DeviceIDs"] for wanted in host["DeviceRequests"]] == [["GPU-of-1"]]
-    assert {"NVIDIA_VISIBLE_DEVICES=GPU-of-1", "VLLM_USE_DEEP_GEMM=0", "VLLM_SERVER_DEV_MODE=1"} < {*request["Env"]}
+    assert [wanted["DeviceIDs"] for wanted in host["DeviceRequests"]] == [["GPU-of-1", "GPU-of-2"]]
+    assert "NVIDIA_VISIBLE_DEVICES=GPU-of-1,GPU-of-2" in request["Env"]
+    assert {"VLLM_USE_DEEP_GEMM=0", "VLLM_SERVER_DEV_MODE=1"} < {*request["Env"]}
     assert (host["NetworkMode"], host["IpcMode"], host["AutoRemove"]) == ("none", "host", True)
     assert not {"PortBindings", "PidMode", "VolumesFrom"} & host.keys()
     assert "secret-value" not in json.dumps(request)
@@ -86,7 +87,7 @@ def test_a_container_that_cannot_start_is_removed_and_explained(fake_docker, tmp
     siblings.prepare(tmp_path)
     fake_docker.refusal = 'could not select device driver "" with capabilities: [[gpu]]'
     with pytest.raises(EngineError, match="Install the NVIDIA Container Toolkit"):
-        siblings.start(Launch(tmp_path, [], tmp_path / "log", None))
+        siblings.start(Launch(tmp_path, [], tmp_path / "log", []))
     assert not fake_docker.containers and not list(tmp_path.iterdir())
 
 
@@ -95,7 +96,7 @@ def test_docker_going_away_during_a_run_is_the_engines_fault_and_not_the_inputs(
     siblings.prepare(tmp_path)
     fake_docker.socket.unlink()
     with pytest.raises(EngineError, match="no Docker socket"):
-        siblings.start(Launch(tmp_path, [], tmp_path / "log", None))
+        siblings.start(Launch(tmp_path, [], tmp_path / "log", []))
 
 
 def test_a_sibling_that_dies_at_start_has_its_cause_shown(fake_docker, mock_vllm, job, tmp_path):
@@ -129,7 +130,7 @@ def test_weights_are_mounted_read_only_where_a_volume_holds_them_and_else_copied
     linked.symlink_to("volume/blobs/123")
     copied.write_text("b")
     inside(bind(tmp_path / "volume", tmp_path / "volume"))
-    Siblings(IMAGE).start(Launch(exchange, [], tmp_path / "log", None, [linked, copied], controlled=False)).stop()
+    Siblings(IMAGE).start(Launch(exchange, [], tmp_path / "log", [], [linked, copied], controlled=False)).stop()
     request = fake_docker.created[-1]
     mount = request["HostConfig"]["Mounts"][-1]
     assert (mount["Source"], mount["ReadOnly"]) == (str(tmp_path / "volume/blobs"), True)

@@ -20,7 +20,7 @@ def running(folder, stall_timeout=300):
     write_description(tiny.model(), Renderer(tiny.tokenizer()), folder / "exchange" / "model")
     size = EngineSize(512, 128, 2048, 1 << 28, 0.05 if on_gpu else None)
     flags = serve_flags(size, "float32", sleeps=True, remote_code=False, user=["--enforce-eager"])
-    launch = Launch(folder / "exchange", flags, folder / "vllm.log", 0 if on_gpu else None)
+    launch = Launch(folder / "exchange", flags, folder / "vllm.log", [0] if on_gpu else [])
     engine = Vllm(ChildProcesses(), launch, stall_timeout)
     try:
         yield engine

@@ -63,8 +63,8 @@ class Layout:
                 shutil.copyfile(source, target)
         return [share.mount for share in shares.values() if share]
 
-    def options(self, role: str, python: Sequence[str], gpu: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The container's options and its host options, to run Python with these arguments on a GPU's UUID."""
+    def options(self, role: str, python: Sequence[str], gpus: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The container's options and its host options, to run Python with these arguments on GPUs given by UUID."""
         cache = Path(constants.HF_HUB_CACHE)
         models = self.trainer.share(cache, "/sft/models", read_only=True) if cache.is_dir() else None
         memory = dict(self.trainer.shared_memory() or _OWN_SHARED_MEMORY)
@@ -83,17 +83,17 @@ class Layout:
             "command": list(python),
             "user": self.trainer.user(),
             "hostname": "localhost",  # With no network, no other name resolves.
-            "environment": self._environment(models, gpu),
+            "environment": self._environment(models, gpus),
         }
         host_options = memory | {
             "mounts": mounts,
             "network_mode": "none",
             "userns_mode": self.trainer.user_namespace(),
-            "device_requests": [DeviceRequest(device_ids=[gpu], capabilities=[["gpu"]])] if gpu else None,
+            "device_requests": [DeviceRequest(device_ids=list(gpus), capabilities=[["gpu"]])] if gpus else None,
         }
         return options, host_options
 
-    def _environment(self, models: Share | None, gpu: str | None) -> dict[str, str]:
+    def _environment(self, models: Share | None, gpus: Sequence[str]) -> dict[str, str]:
         tuning = {name: value for name, value in os.environ.items() if _is_tuning(name)}
         imports = [str(self.inside(self.exchange)), image_environment(self.image).get("PYTHONPATH")]
         ours = {
@@ -107,7 +107,7 @@ class Layout:
             "HF_HOME": "/tmp/huggingface",
             "HF_HUB_CACHE": str(models.path) if models else "/tmp/huggingface/hub",
             "HF_HUB_OFFLINE": "1",
-            "NVIDIA_VISIBLE_DEVICES": gpu or "void",  # The image says `all`.
+            "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void",  # The image says `all`.
             # The image would refuse most drivers of an older minor version. The doctor judges the driver instead.
             "NVIDIA_DISABLE_REQUIRE": "1",
         }

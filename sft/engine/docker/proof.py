@@ -32,7 +32,7 @@ def _ask(layout: Layout, private: PrivateFolder) -> str | None:
     (private.path / witness.QUESTION).write_text(question)
     log.touch()
     command = ["-c", inspect.getsource(witness), str(layout.inside(private.path)), guard.LOCK]
-    with closing(Container(*layout.options("proof", command, gpu=None), log)) as container:
+    with closing(Container(*layout.options("proof", command, gpus=[]), log)) as container:
         if container.ended(PATIENCE) is None:
             return f"a trial container did not end in {PATIENCE} s"
     if answer.exists() and answer.read_text() == question:

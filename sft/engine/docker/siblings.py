@@ -77,7 +77,7 @@ class Sibling:
             # The socket is named from the working folder, since its whole path may be too long for one.
             serve = ["vllm", "serve", str(exchange / "model"), *launch.flags, "--uds", SOCKET]
             guarded = [str(exchange / "sft_inside" / "guard.py"), private, *serve]
-            options, host_options = layout.options("vllm", guarded, _uuid(launch.gpu))
+            options, host_options = layout.options("vllm", guarded, [_uuid(gpu) for gpu in launch.gpus])
             options["environment"] |= launch.environment
             host_options["mounts"] += layout.lend(launch.weights)
             self._container = Container(options | {"working_dir": private}, host_options, launch.log)
@@ -92,9 +92,9 @@ class Sibling:
         self._private.close()
 
 
-def _uuid(gpu: int | None) -> str | None:
+def _uuid(gpu: int) -> str:
     """The trainer's number for a GPU need not be the host's."""
-    return None if gpu is None else f"GPU-{torch.cuda.get_device_properties(gpu).uuid}"
+    return f"GPU-{torch.cuda.get_device_properties(gpu).uuid}"
 
 
 def _remove_unstarted(label: str) -> None:
