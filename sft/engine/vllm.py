@@ -40,7 +40,9 @@ class Vllm:
         launch.log.parent.mkdir(parents=True, exist_ok=True)
         launch.log.touch()
         self._log_start = launch.log.stat().st_size
-        self._server = place.start(replace(launch, flags=[*image_flags(launch.exchange / "model"), *launch.flags]))
+        for_images = image_flags(launch.exchange / "model")
+        self._has_images = bool(for_images)
+        self._server = place.start(replace(launch, flags=[*for_images, *launch.flags]))
         transport = httpx2.HTTPTransport(uds=str(self._server.socket), limits=httpx2.Limits(max_connections=None))
         self._http = httpx2.Client(transport=transport, base_url="http://vllm", trust_env=False)
         if wait:
@@ -68,7 +70,7 @@ class Vllm:
             raise EngineError("vLLM is still asleep after being woken")
 
     def try_ipc(self) -> str | None:
-        """Send a real tensor by CUDA IPC, and use that route from now on. Returns why not, if it fails."""
+        """Send a real tensor to every worker by CUDA IPC, and use that route from now on. Returns why not."""
         if self._server.ipc_obstacle:
             return self._server.ipc_obstacle
         if not self._launch.gpus:
@@ -76,10 +78,10 @@ class Vllm:
         probe = [{"probe": torch.arange(1 << 16, device="cuda") * (time.time_ns() % 1_000_003)}]
         try:
             with ExitStack() as cleanup:
-                reply = self._call("probe", parcel=next(handover.by_ipc(probe, cleanup)))
+                replies = self._call("probe", parcel=next(handover.by_ipc(probe, cleanup)))
         except RuntimeError as error:
             return str(error)
-        self.uses_ipc = reply["checksum"] == handover.checksum_of(probe)
+        self.uses_ipc = {reply["checksum"] for reply in replies} == {handover.checksum_of(probe)}
         return None if self.uses_ipc else "a trial tensor arrived changed"
 
     def load(self, weights: Iterable[Bucket]) -> str:
@@ -96,18 +98,20 @@ class Vllm:
             self._call("take", parcel=parcel)
             if "file" in parcel:
                 (self._launch.exchange / parcel["file"]).unlink()
-        proof, expected = self._call("finish"), sent.hexdigest()
-        if proof.get("checksum") != expected:
-            raise EngineError(f"vLLM holds other weights than this step's ({proof.get('checksum')} for {expected})")
-        if unloaded := proof["unloaded"]:
+        proofs, expected = self._call("finish"), sent.hexdigest()
+        if others := [proof.get("checksum") for proof in proofs if proof.get("checksum") != expected]:
+            raise EngineError(f"vLLM holds other weights than this step's ({others[0]} for {expected})")
+        if len(proofs) != (workers := proofs[0]["workers"]):
+            raise EngineError(f"only {len(proofs)} of vLLM's {workers} workers say which weights they hold")
+        if unloaded := sorted({name for proof in proofs for name in proof["unloaded"]}):
             raise EngineError(f"{len(unloaded)} of vLLM's parameters are unloaded or NaN, such as {unloaded[0]}")
-        # What the last weights computed for a shared prefix must not serve these.
+        # What the last weights made of a shared prefix, or of an image, must not serve these.
         self._post("/reset_prefix_cache")
+        if self._has_images:
+            self._post("/reset_encoder_cache")
         return expected
 
     def generate(self, questions: Questions) -> list[Answer]:
-        if questions.scenes:  # What an earlier vision tower made of an image must not serve these weights.
-            self._post("/reset_encoder_cache")
         return self._complete(questions, self._stall_timeout)
 
     def _complete(self, questions: Questions, stall_timeout: float) -> list[Answer]:
@@ -128,17 +132,19 @@ class Vllm:
                 raise self._failure(f"vLLM's start made no progress for {self._stall_timeout:g} s (--stall_timeout)")
         raise self._failure(f"vLLM exited with status {status} while starting")
 
-    def _call(self, action: str, **arguments: Any) -> dict[str, Any]:
+    def _call(self, action: str, **arguments: Any) -> list[dict[str, Any]]:
+        """Every worker's reply. A tensor-parallel engine has one worker a GPU."""
         body = {"method": "sft_call", "args": [json.dumps({"do": action, **arguments})]}
         response = self._post("/collective_rpc", json=body)
         try:
-            (reply,) = response.json()["results"]
-            error = reply.get("error")
-        except (ValueError, KeyError, AttributeError):
+            first, *others = response.json()["results"]
+            replies = [first, *others]
+            error = next(filter(None, (reply.get("error") for reply in replies)), None)
+        except (ValueError, KeyError, AttributeError, TypeError):
             error = f"its reply was {response.text!r:.200}"
         if error:
             raise EngineError(f"vLLM could not take the weights: {error}")
-        return reply
+        return replies
 
     def _post(self, route: str, **options: Any) -> httpx2.Response:
         return self._request("POST", route, **options)

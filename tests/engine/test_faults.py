@@ -12,7 +12,7 @@ from sft.engine.private import PrivateFolder
 from sft.errors import EngineError
 from sft.training.weights import weight_stream
 from tests.support import tiny
-from tests.support.engines import running
+from tests.support.engines import expected, running
 from tests.support.mock_control import eventually, is_alive
 
 QUESTIONS = Questions([[5, 6, 7], [9, 9], [11]], [4] * 3, [0])
@@ -36,6 +36,21 @@ def test_no_misbehaviour_becomes_an_answer(mock_vllm, tmp_path):
             with pytest.raises(EngineError, match=message):
                 engine.generate(QUESTIONS)
     assert not mock_vllm.survivors()
+
+
+def test_every_worker_of_a_tensor_parallel_engine_must_prove_its_weights(mock_vllm, tmp_path):
+    faults = {
+        "ignore_weights": (1, "other weights"),
+        "out_of_memory": (1, "OutOfMemory"),
+        "one_reply": (3, "1 of .* 2"),
+    }
+    with running(tmp_path, workers=2) as engine:
+        engine.load(weight_stream(tiny.model()))
+        assert engine.generate(QUESTIONS) == expected(tiny.model(), QUESTIONS)
+        for fault, (times, message) in faults.items():
+            mock_vllm.inject(fault, times)
+            with pytest.raises(EngineError, match=message):
+                engine.load(weight_stream(tiny.model()))
 
 
 def test_an_engine_that_stays_asleep_is_an_error_and_not_a_hang(mock_vllm, tmp_path):

@@ -1,6 +1,7 @@
 """Starting an engine for the tiny model, outside a training run."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -15,10 +16,11 @@ from tests.support import tiny
 
 
 @contextmanager
-def running(folder, stall_timeout=300):
+def running(folder, stall_timeout=300, workers=1):
     on_gpu = torch.cuda.is_available()
     write_description(tiny.model(), Renderer(tiny.tokenizer()), folder / "exchange" / "model")
     size = EngineSize(512, 128, 2048, 1 << 28, 0.05 if on_gpu else None)
+    size = replace(size, tensor_parallel=workers)
     flags = serve_flags(size, "float32", sleeps=True, remote_code=False, user=["--enforce-eager"])
     launch = Launch(folder / "exchange", flags, folder / "vllm.log", [0] if on_gpu else [])
     engine = Vllm(ChildProcesses(), launch, stall_timeout)

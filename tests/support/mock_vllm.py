@@ -14,6 +14,7 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import torch
@@ -50,6 +51,7 @@ class Engine:
 
     def __init__(self, flags):
         self.flags = flags
+        self.parallel_config = SimpleNamespace(world_size=getattr(flags, "tensor_parallel_size", 1))
         config, self.eyes = json.loads(Path(flags.model, "config.json").read_text()), None
         if "vision_config" in config:
             from mock_vision import Eyes  # It imports transformers, which takes seconds.
@@ -134,7 +136,8 @@ class Handler(BaseHTTPRequestHandler):
         if os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
             return self.reply(status=404)
         if url.path == "/collective_rpc":
-            return self.reply({"results": [engine.rpc(body["method"], body["args"])]})
+            results = [worker.rpc(body["method"], body["args"]) for worker in workers]
+            return self.reply({"results": results[:1] if fault("one_reply") else results})
         if url.path == "/sleep":
             engine.sleep(int(query["level"][0]))
         elif url.path == "/wake_up":
@@ -205,6 +208,7 @@ if __name__ == "__main__":
     parser.add_argument("--worker-extension-cls", required=True)
     parser.add_argument("--max-model-len", type=int, required=True)
     parser.add_argument("--trust-request-chat-template", action="store_true")
+    parser.add_argument("--tensor-parallel-size", type=int, default=1)
     flags, _ = parser.parse_known_args()
     worker = subprocess.Popen(["sleep", "3600"])  # Like vLLM's worker, it does not watch its parent.
     note(
@@ -218,6 +222,8 @@ if __name__ == "__main__":
     if fault("hang_at_start"):
         hang()
     module, _, name = flags.worker_extension_cls.rpartition(".")
-    engine = type("Worker", (Engine, getattr(importlib.import_module(module), name)), {})(flags)
+    extended = type("Worker", (Engine, getattr(importlib.import_module(module), name)), {})
+    workers = [extended(flags) for _ in range(flags.tensor_parallel_size)]  # Each holds the whole model.
+    engine = workers[-1]  # The first meets the faults that are injected once.
     ThreadingUnixStreamServer.request_queue_size = 128
     ThreadingUnixStreamServer(flags.uds, Handler).serve_forever()

@@ -38,11 +38,11 @@ class SharedMemory:
             imported = _Handle.from_buffer_copy(bytes.fromhex(handle))
             call_driver("cuIpcOpenMemHandle_v2", ctypes.byref(self._address), imported, _LAZY_PEER_ACCESS)
         self.handle = handle
-        self._bytes = torch.as_tensor(DeviceBytes(self._address.value, size), device="cuda")
 
     def tensor(self, offset: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-        size = torch.Size(shape).numel() * dtype.itemsize
-        return self._bytes[offset : offset + size].view(dtype).view(shape)
+        """To a process on another GPU torch may give a copy, so ask again whenever the memory has changed."""
+        part = DeviceBytes(self._address.value + offset, torch.Size(shape).numel() * dtype.itemsize)
+        return torch.as_tensor(part, device="cuda").view(dtype).view(shape)
 
     def close(self) -> None:
         torch.cuda.current_stream().synchronize()

@@ -16,7 +16,7 @@ _KEPT_AS_LOADED = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
 
 
 class Extension:
-    """Mixed into vLLM's worker, and called through /collective_rpc."""
+    """Mixed into vLLM's workers, and called through /collective_rpc. Each is sent whole tensors and keeps its part."""
 
     def sft_call(self: Any, request: str) -> dict[str, Any]:
         message = json.loads(request)
@@ -29,7 +29,7 @@ class Extension:
                 elif message["do"] == "take":
                     self._sft_load.take(message["parcel"])
                 else:
-                    return vars(self).pop("_sft_load").finish()
+                    return vars(self).pop("_sft_load").finish() | {"workers": self.parallel_config.world_size}
             return {}
         except Exception as error:  # An exception that reached vLLM could take the server down.
             traceback.print_exc()
