@@ -39,17 +39,17 @@ def model_card(repository: str, record: Mapping[str, Any], outcome: Outcome) -> 
     return "\n\n".join(sections) + "\n"
 
 
+class _Dumper(yaml.SafeDumper):
+    def text(self, text: str) -> yaml.ScalarNode:
+        # Only double quotes give back every kind of line break.
+        return self.represent_scalar("tag:yaml.org,2002:str", redacted(text), None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.text)
+
+
 def _yaml(content: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(_redacted(content), sort_keys=False, allow_unicode=True, width=100).rstrip("\n")
-
-
-def _redacted(value: Any) -> Any:
-    """Before YAML folds or escapes the text."""
-    if isinstance(value, Mapping):
-        return {redacted(key): _redacted(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_redacted(each) for each in value]
-    return redacted(value) if isinstance(value, str) else value
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100).rstrip("\n")
 
 
 def _block(text: str, language: str) -> str:
