@@ -10,6 +10,11 @@ _NUMBERED_HEADING = regex.compile(
     ^[ ]*+\#++[ *]*+
     (?: (?i:step|part)[ ]\d++[.):]?
       | \d++(?:\.\d++)*+ (?: [.):](?=[ *]++\p{L}) | (?=[ ]\p{Lu}\p{Ll}.*+\n\s*+\S) )
+      # A count that words follow, above more working and not a new question. One word alone is a unit.
+      | \d++ (?=
+            (?: (?:st|nd|rd|th|-\p{L}++)[ ] | [ ](?!(?:and|or|sqrt|pi)\b)\p{L}{2,}+(?:[ ]|(?=:)) ) [\p{L}:]
+            .*+\n(?!\s*+Q(?:uestion)?\b)[^\d\\$]*+[\d\\$]
+        )
     )
     """,
     regex.VERBOSE | regex.MULTILINE,
