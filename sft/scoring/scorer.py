@@ -63,21 +63,18 @@ class Scorer:
     several: Mapping[str, ScoreFunction] = field(default_factory=dict)
     """Where more than one function scores: all of them by name, `function` first."""
 
-    def score(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-        return self.grade(_bare(predictions, references)).metrics
-
     def grade(self, attempts: Sequence[Attempt]) -> Grades:
         return self._selectable(self._grade(attempts, trial=False))
 
     def rehearse(
-        self, references: Sequence[str], otherwise: str | None = None, attempts: Sequence[Attempt] = ()
+        self, references: Sequence[str] = (), otherwise: str | None = None, attempts: Sequence[Attempt] = ()
     ) -> "Scorer":
-        """Score the references against themselves, or else `attempts`, to find a fault before any training.
+        """Score perfect answers, to find a fault before any training.
 
         Returns this scorer, or one for the metric `otherwise` if that is given and ours is not in the result.
         """
         try:
-            grades = self._grade(attempts or _bare(references, references), trial=True)
+            grades = self._grade(attempts, trial=True)
             scorer = replace(self, metric=otherwise) if otherwise and self.metric not in grades.metrics else self
             scorer._selectable(grades)
         except ScorerError as error:
@@ -114,11 +111,6 @@ class Scorer:
                 "Return that key, or select another with --metric"
             )
         return grades
-
-
-def _bare(predictions: Sequence[str], references: Sequence[str]) -> list[Attempt]:
-    pairs = enumerate(zip(predictions, references, strict=True), 1)
-    return [Attempt([prediction], reference, f"row {number}") for number, (prediction, reference) in pairs]
 
 
 def _call(function: ScoreFunction, attempts: Sequence[Attempt], trial: bool) -> dict[str, Measure]:

@@ -13,6 +13,7 @@ from sft.scoring.builtin import BUILT_IN
 from sft.scoring.builtin.numbers import final_number
 from sft.scoring.scorer import Attempt, Scorer
 from tests.support import tiny
+from tests.support.scores import metrics_of, paired
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 CALL = {"name": "set_light", "arguments": {"room": "a, b: {c}", "level": 5, "code": "7", "on": True}}
@@ -24,7 +25,7 @@ VALUES = st.recursive(
 
 
 def score(name, predictions, references):
-    return Scorer(BUILT_IN[name], "final").score(predictions, references)
+    return metrics_of(Scorer(BUILT_IN[name], "final"), predictions, references)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,8 @@ def score(name, predictions, references):
         ("math", "18 dollars", "18", 1),
         ("math", "18 eggs", "18", 1),
         ("math", "**18**", "18", 1),
+        ("math", "#### 2 ways to write it\nSo it is $x + y$.", "y + x", 1),
+        ("math", "#### 2 ways to see it\nThe answer is 18.", "2", 0),
         ("math", "#### 18 dollars", "18", 1),
         ("math", "Answer: **18**", "18", 1),
         ("math", "$18", "18", 1),
@@ -175,6 +178,13 @@ def test_one_answer(name, prediction, reference, expected):
         ("#### Step 1: Read\nok\n\n#### Step 2: Solve\nThe answer is 18.", "18"),
         ("#### 3. Final answer\n**18**", "18"),
         ("#### 2.1 Solve\nIt is 18.\n#### Step 3: Check\nYes.", "18"),
+        ("#### 2 ways to see it\n\nBoth give 18.", "18"),
+        ("#### **3 steps:**\nAdd them to get 18.", "18"),
+        ("#### 1st way\nIt is 18.\n#### 2-step check\nYes, 18.", "18"),
+        ("#### 2 ways to see it\n9 + 9\n#### 18\nIn 2 days.", "18"),
+        ("#### 18 eggs in 2 days\nHope this helps!", "18"),
+        ("#### 18 dollars\nFor 2 days.", "18"),
+        ("#### 18 dollars a day\n\nQuestion 2", "18"),
         ("#### The first 3 days\nIt is 18.", "18"),
         ("#### Answer: 18\nIn 2 days.", "18"),
         ("about .5", "1/2"),
@@ -239,7 +249,7 @@ def test_bleu_counts_characters_where_a_script_has_no_spaces(text):
 
 def test_bleu_refuses_references_that_could_not_score_against_themselves():
     with pytest.raises(InputError, match="Use --score chrf"):
-        Scorer(BUILT_IN["bleu"], "final").rehearse(["set alarm", "play music now"])
+        Scorer(BUILT_IN["bleu"], "final").rehearse(attempts=paired(*[["set alarm", "play music now"]] * 2))
     assert score("bleu", *[["stop", "play some music now"]] * 2)["final"] == 1
 
 
@@ -357,5 +367,5 @@ def test_a_reference_with_a_call_that_cannot_be_read_is_named(reference):
 def test_some_reference_in_some_set_must_hold_a_call():
     scorer, plain = Scorer(BUILT_IN["tool_call"], "final"), Attempt(["No."], "CALL f WITH 1", "", set="plain")
     with pytest.raises(InputError, match="no reference holds a tool call"):
-        scorer.rehearse([], attempts=[plain])
+        scorer.rehearse(attempts=[plain])
     assert scorer.grade([plain, Attempt([F], F, "")]).metrics["final"] == 1

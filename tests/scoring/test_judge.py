@@ -7,6 +7,7 @@ from sft.scoring.loading import load_scorer
 from sft.settings.scoring import ScoringSettings
 from tests.support import tiny
 from tests.support.mock_judge import fair, judging
+from tests.support.scores import metrics_of, paired
 
 KEY = "sk-SECRET"
 ANSWERS = [str(n) for n in range(40)]
@@ -24,10 +25,10 @@ def judge(tmp_path, monkeypatch):
 
 def test_an_answer_is_judged_once_for_each_rubric(judge, tmp_path):
     for _ in range(2):
-        assert judge.scorer().score(["a", "b", "b"], ["a"] * 3) == {"final": pytest.approx(1.4 / 3), "judged": 1}
+        assert metrics_of(judge.scorer(), ["a", "b", "b"], ["a"] * 3) == {"final": pytest.approx(1.4 / 3), "judged": 1}
     assert len(judge.requests) == 2
     (tmp_path / "rubric.txt").write_text("Be {polite}.")
-    judge.scorer(rubric=str(tmp_path / "rubric.txt")).score(["a"], ["a"])
+    metrics_of(judge.scorer(rubric=str(tmp_path / "rubric.txt")), ["a"], ["a"])
     assert "Be {polite}." in judge.requests[2]["body"]["messages"][0]["content"]
 
 
@@ -37,32 +38,32 @@ def test_an_answer_is_judged_once_for_each_rubric(judge, tmp_path):
 )
 def test_a_stumble_is_tried_again(judge, stumble):
     judge.verdict = lambda case, body: stumble if len(judge.requests) == 1 else "**Score:** 7/10"
-    assert judge.scorer().score(["a"], ["a"])["final"] == 0.7
+    assert metrics_of(judge.scorer(), ["a"], ["a"])["final"] == 0.7
 
 
 def test_a_failed_judgement_is_no_zero_and_is_not_remembered(judge):
     judge.verdict = lambda case, body: 503 if case["answer"] == "7" else fair(case, body)
-    assert judge.scorer().score(ANSWERS, ANSWERS) == {"final": 1, "judged": 39 / 40}
+    assert metrics_of(judge.scorer(), ANSWERS, ANSWERS) == {"final": 1, "judged": 39 / 40}
     assert len(judge.requests) == 40 + RETRIES
     judge.verdict = fair
-    assert judge.scorer().score(ANSWERS, ANSWERS) == {"final": 1, "judged": 1}
+    assert metrics_of(judge.scorer(), ANSWERS, ANSWERS) == {"final": 1, "judged": 1}
     assert len(judge.requests) == 41 + RETRIES
 
 
 def test_many_failed_judgements_leave_no_score(judge):
     judge.verdict = lambda case, body: "Hm." if int(case["answer"]) < 3 else fair(case, body)
     with pytest.raises(ScorerError, match="over 5% of the judgements failed"):
-        judge.scorer().score(ANSWERS, ANSWERS)
+        metrics_of(judge.scorer(), ANSWERS, ANSWERS)
 
 
 def test_the_trial_costs_one_judgement_and_finds_a_wrong_key(judge, monkeypatch):
-    judge.scorer().rehearse(ANSWERS)
+    judge.scorer().rehearse(attempts=paired(ANSWERS, ANSWERS))
     assert [request["key"] for request in judge.requests] == [f"Bearer {KEY}"]
     monkeypatch.delenv("JUDGE_API_KEY")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     judge.verdict = lambda case, body: 401
     with pytest.raises(InputError, match=r"status 401\. Check JUDGE_API_KEY"):
-        judge.scorer().rehearse(ANSWERS)
+        judge.scorer().rehearse(attempts=paired(ANSWERS, ANSWERS))
     assert KEY not in judge.requests[-1]["key"]
 
 
@@ -83,7 +84,7 @@ def test_nothing_that_the_environment_holds_for_openai_is_sent(judge, monkeypatc
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "private")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nAuthorization: Bearer private")
-    judge.scorer().score(["a"], ["a"])
+    metrics_of(judge.scorer(), ["a"], ["a"])
     assert judge.requests[0]["key"] == f"Bearer {KEY}"
     assert "private" not in judge.requests[0]["headers"]
 
@@ -94,4 +95,4 @@ def test_nothing_that_the_environment_holds_for_openai_is_sent(judge, monkeypatc
 )
 def test_a_mark_is_read_however_it_is_written(judge, verdict, mark):
     judge.verdict = lambda case, body: verdict
-    assert judge.scorer().score(["a"], ["a"])["final"] == mark
+    assert metrics_of(judge.scorer(), ["a"], ["a"])["final"] == mark

@@ -7,6 +7,7 @@ from sft.errors import InputError, ScorerError
 from sft.scoring.loading import load_score_function, load_scorer
 from sft.scoring.scorer import Attempt, Scorer
 from sft.settings.scoring import ScoringSettings
+from tests.support.scores import metrics_of
 
 
 def attempts(*rows, **fields):
@@ -67,12 +68,14 @@ def test_a_missing_scorer_is_named(tmp_path, monkeypatch, spec, message):
 )
 def test_only_finite_numbers_are_scores(result):
     with pytest.raises(ScorerError):
-        Scorer(lambda predictions, references: result, "final").score(["a"], ["a"])
+        metrics_of(Scorer(lambda predictions, references: result, "final"), ["a"], ["a"])
 
 
 def test_numpy_numbers_are_scores_and_arguments_are_copies():
     predictions = ["a"]
-    assert Scorer(lambda p, r: {"final": np.float32(len(p.pop()))}, "final").score(predictions, ["a"]) == {"final": 1}
+    assert metrics_of(Scorer(lambda p, r: {"final": np.float32(len(p.pop()))}, "final"), predictions, ["a"]) == {
+        "final": 1
+    }
     assert predictions == ["a"]
 
 
@@ -103,11 +106,11 @@ def test_a_scorer_gets_copies_of_the_rows_and_the_prompts_if_it_asks():
     ],
 )
 def test_reasoning_is_not_scored(answer, scored):
-    assert Scorer(lambda p, r: {"final": p == [scored]}, "final").score([answer], ["4"]) == {"final": 1}
+    assert metrics_of(Scorer(lambda p, r: {"final": p == [scored]}, "final"), [answer], ["4"]) == {"final": 1}
 
 
 def test_several_scorers_go_by_their_names_and_the_first_is_final():
-    metrics = scorer("json, exact").score(['{"a": 1, "b": 2}'], ['{"a": 1}'])
+    metrics = metrics_of(scorer("json, exact"), ['{"a": 1, "b": 2}'], ['{"a": 1}'])
     assert metrics == {"final": 0.5, "json": 0.5, "json_valid": 1, "json_exact": 0, "exact": 0}
     with pytest.raises(InputError, match="two functions called 'f1'"):
         scorer("f1,f1")
@@ -134,7 +137,7 @@ def test_the_held_out_loss_is_a_mean_over_tokens():
 @pytest.mark.parametrize("name", ["number", "json"])
 def test_a_reference_that_cannot_be_scored_is_named_in_the_trial(name):
     with pytest.raises(InputError, match=r"line 2: its reference .* Correct the row"):
-        scorer(name).rehearse([], attempts=attempts((["1", "1"], "1"), (["one", "one"], "one")))
+        scorer(name).rehearse(attempts=attempts((["1", "1"], "1"), (["one", "one"], "one")))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +152,7 @@ def test_a_reference_that_cannot_be_scored_is_named_in_the_trial(name):
     ],
 )
 def test_a_parameter_gets_what_its_name_says(function):
-    assert Scorer(function, "final").score(["P"], ["R"]) == {"final": 1}
+    assert metrics_of(Scorer(function, "final"), ["P"], ["R"]) == {"final": 1}
 
 
 def test_a_small_loss_is_not_taken_for_a_share():

@@ -12,6 +12,7 @@ from sft.scoring.builtin import BUILT_IN
 from sft.scoring.scorer import Scorer
 from sft.training.evaluator import text_of
 from tests.data.test_templates import CASES, CONVERSATIONS, TOOLS, tokenizer_for
+from tests.support.scores import metrics_of
 
 # One template of each family: its revisions end answers and write calls alike.
 FAMILIES = {path.stem for path, _ in CASES if not re.search(r"training|_v\d|_\d{4}$", path.stem)}
@@ -30,8 +31,8 @@ def test_the_trained_tokens_get_full_marks_and_unfinished_reasoning_gets_none(pa
         (tokens,) = renderer.render([Row("1", "row 1", prompt, reference, reply=reply, tools=tools)])
         scorer = Scorer(BUILT_IN["exact" if reply["content"] else "tool_call"], "final")
         text = text_of(tokens.answer, tokens.prompt, renderer, Decoding())
-        assert scorer.score([text], [reference])["final"] == 1, text
+        assert metrics_of(scorer, [text], [reference])["final"] == 1, text
         if thought := reply.get("reasoning_content"):
             end = next(n for n in range(len(tokens.answer)) if thought in renderer.text_of(tokens.answer[:n]))
             text = text_of(tokens.answer[:end], tokens.prompt, renderer, Decoding())
-            assert Scorer(BUILT_IN["contains"], "final").score([text], [thought]) == {"final": 0}, text
+            assert metrics_of(Scorer(BUILT_IN["contains"], "final"), [text], [thought]) == {"final": 0}, text

@@ -1,0 +1,12 @@
+"""Scoring plain texts."""
+
+from sft.scoring.scorer import Attempt
+
+
+def paired(predictions, references):
+    pairs = enumerate(zip(predictions, references, strict=True), 1)
+    return [Attempt([prediction], reference, f"row {number}") for number, (prediction, reference) in pairs]
+
+
+def metrics_of(scorer, predictions, references):
+    return scorer.grade(paired(predictions, references)).metrics
