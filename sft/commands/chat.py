@@ -1,19 +1,17 @@
 """`sft chat`."""
 
-import base64
+import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from sft.data.findings import Fault
 from sft.data.images import with_images
 from sft.data.records import Record
-from sft.data.rows import Message
+from sft.data.rows import Message, pictures_of
 from sft.data.terminal import inert
 from sft.engine.remote import Remote
 from sft.errors import EngineError, InputError
@@ -34,6 +32,7 @@ def run(settings: ChatSettings) -> int:
     images: list[dict[str, Any]] = []
     for line in _lines(at_terminal):
         command, _, argument = line.strip().partition(" ")
+        had_images = bool(images)
         try:
             if command == "/exit":
                 break
@@ -52,6 +51,10 @@ def run(settings: ChatSettings) -> int:
             if not at_terminal:
                 raise
             _say(f"error: {error}" if isinstance(error, Exception) else "Stopped. That exchange is forgotten.")
+            if had_images and not images:
+                _say("Its images went with it. Add them again with /image.")
+    if images:
+        _say("The last /image was not sent, since no message followed it.")
     return 0
 
 
@@ -90,15 +93,20 @@ def _image(name: str) -> dict[str, Any]:
     """As a data URL, since the server may be on another machine."""
     if not name:
         raise InputError("Use it as: /image FILE")
-    source = str(Path(name.strip("'\"")).expanduser()) if "://" not in name else name
     try:
-        (turn,) = with_images([{"role": "user", "content": ""}], [source], Record("The message", None))
+        turns = with_images([{"role": "user", "content": ""}], [_as_dropped(name)], Record("The message", None))
     except Fault as fault:
         raise InputError(f"{fault.where} {fault.detail}. Name another file.") from None
-    path = Path(turn["content"][0]["path"])
-    with Image.open(path) as image:
-        url = f"data:{image.get_format_mimetype()};base64,{base64.b64encode(path.read_bytes()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": pictures_of(turns)[0].data_url()}}
+
+
+def _as_dropped(name: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dragged into it."""
+    names = [name]
+    with suppress(ValueError):
+        names += words if len(words := shlex.split(name)) == 1 else []
+    paths = [os.path.expanduser(each) for each in names]  # noqa: PTH111
+    return next(filter(os.path.isfile, paths), paths[-1])
 
 
 def _say(text: str) -> None:

@@ -1,12 +1,13 @@
 import base64
 import io
 import json
+import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from sft import cli
 
@@ -108,3 +109,22 @@ def test_several_models_need_a_choice(chat, server, capsys):
     assert "['a', 'b']" in capsys.readouterr().err
     assert chat("hello", flags=["--model", "b"]) == 0
     assert server.requests[0]["model"] == "b"
+
+
+def test_an_image_is_sent_as_training_sees_it(chat, server):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGBA", (4, 2)).save("turned.tiff", exif=exif)
+    assert chat("/image turned.tiff", "what") == 0
+    kind, _, content = said(server.requests[0])[0][0]["image_url"]["url"].partition(",")
+    sent = Image.open(io.BytesIO(base64.b64decode(content)))
+    assert (kind, sent.size, sent.getpixel((0, 0))) == ("data:image/png;base64", (2, 4), (255, 255, 255))
+
+
+def test_a_dragged_file_is_found_and_no_image_is_lost_in_silence(chat, server, capsys):
+    Image.new("RGB", (4, 4)).save("ada's cat.png")
+    names = ["ada's cat.png", r"ada\'s\ cat.png", shlex.quote("ada's cat.png"), "~nobody-here/cat.png"]
+    assert chat(*(f"/image {name}" for name in names), "fail", f"/image {names[0]}", at_terminal=True) == 0
+    assert len(said(server.requests[0])[0]) == 4
+    errors = capsys.readouterr().err
+    assert all(words in errors for words in ("there is no file", "Add them again", "was not sent"))
