@@ -9,12 +9,12 @@ from typing import Any
 
 from sft.commands.filling import fill_in
 from sft.commands.grading import rehearsed
-from sft.commands.inheritance import inherited, run_at
+from sft.commands.inheritance import inherited, rows_of, run_at
 from sft.commands.results import announce, summarize, writable
-from sft.data.hub_commits import pinned
+from sft.data.overlap import warn_of_overlap
 from sft.data.rows import Row
-from sft.data.splits import load_rows, load_scored_rows
-from sft.data.store import prompt_keys
+from sft.data.splits import load_scored_rows
+from sft.data.store import StoredRows
 from sft.errors import InputError
 from sft.run import atomic
 from sft.run.evaluation import Evaluation
@@ -49,7 +49,7 @@ def _evaluate(given: EvalSettings, typed: dict[str, Any], output: Path | None) -
     lender = run_at(given.run) if given.run else home if has_a_home else None
     flags, has_own_rows = _flags(lender, typed, named=bool(given.run), is_its_model=has_a_home)
     settings = resolve(Settings, flags)
-    splits = load_scored_rows(settings) if has_own_rows else load_rows(settings)
+    splits = rows_of(lender, settings) if lender and not has_own_rows else load_scored_rows(settings)
     if lender and not has_own_rows and splits.fingerprint != lender.record().get("revisions", {}).get("data"):
         logger.warning("These are not the rows that %s had, so this score cannot be set beside its own.", lender.path)
     if has_a_home and lender and (has_own_rows or lender.path.resolve() != home.path):
@@ -104,23 +104,20 @@ def _flags(
 
 
 def _warn_of_trained_rows(home: RunFolder, rows: Sequence[Row], system: str | None) -> None:
-    """The run's rows are read with this `system` prompt, or another one would hide every match."""
+    """The run's rows are read with this `system` prompt, or another one would hide a prompt whose answer differs."""
     record, reading = home.record(), logging.getLogger("sft.data")
     flags = {name: value for name, value in record["settings"].items() if name in DataSettings.model_fields}
     level = reading.level
     reading.setLevel(logging.ERROR)  # What it says of those rows would be taken to be about these.
     try:
-        with pinned(record.get("revisions", {}).get("datasets", {})):
-            training = load_rows(resolve(DataSettings, flags | {"system": system}), settle=False).training
+        training = rows_of(home, resolve(DataSettings, flags | {"system": system}), settle=False).training
     except InputError as error:
         logger.warning("Cannot tell whether %s was trained on these rows: %s", home.path, error)
         return
     finally:
         reading.setLevel(level)
-    trained = {key for row in training for key in prompt_keys(row)}
-    if seen := [row for row in rows if prompt_keys(row)[-1] in trained]:
-        message = "%d of %d prompts were trained on in %s, which flatters the score. The first: %s."
-        logger.warning(message, len(seen), len(rows), home.path, seen[0].where)
+    assert isinstance(training, StoredRows)
+    warn_of_overlap(rows, "evaluation", training.trained_keys(), f"trained on in {home.path}")
 
 
 def _same_source(first: Any, second: Any) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sft.commands.grading import rehearsed
-from sft.commands.inheritance import inherited, selection_of
-from sft.data.splits import load_rows
+from sft.commands.inheritance import inherited, rows_of, selection_of
 from sft.errors import InputError
 from sft.run import atomic
 from sft.run.evaluation import Evaluation
@@ -71,7 +70,7 @@ def _lacks_best(run: RunFolder) -> bool:
 
 
 def _with_the_model(run: RunFolder, settings: Settings, steps: list[int], save: Callable[[Evaluation], None]) -> None:
-    splits = load_rows(settings)
+    splits = rows_of(run, settings)
     if splits.fingerprint != run.record()["revisions"]["data"]:
         raise InputError(f"The rows have changed since {run.path} was trained. Name the same ones with --dataset.")
     scorer = rehearsed(settings, splits.evaluation, settings.metric)

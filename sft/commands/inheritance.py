@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sft.data.hub_commits import pinned
+from sft.data.splits import Splits, load_rows
 from sft.errors import InputError
 from sft.run.folder import RunFolder
 from sft.run.selection import Selection
 from sft.scoring.builtin import BUILT_IN
-from sft.settings import EngineSettings
+from sft.settings import DataSettings, EngineSettings
 from sft.settings.scoring import ScoringSettings
 
 
@@ -22,6 +24,12 @@ def run_at(path: str) -> RunFolder:
 def selection_of(run: RunFolder) -> Selection:
     recorded = run.record().get("settings", {})
     return Selection(recorded.get("metric", "final"), recorded.get("lower_is_better", False))
+
+
+def rows_of(run: RunFolder, settings: DataSettings, settle: bool = True) -> Splits:
+    """A Hub dataset is read at the commit that the run read."""
+    with pinned(run.record().get("revisions", {}).get("datasets", {})):
+        return load_rows(settings, settle)
 
 
 def inherited(run: RunFolder, typed: Mapping[str, Any], named: bool) -> dict[str, Any]:

@@ -47,6 +47,15 @@ def read_splits(source: str, names: Collection[str] = ()) -> dict[str, Part]:
     return splits
 
 
+def is_on_the_hub(source: str) -> bool:
+    """Whether `read_splits` would ask the Hub for it. This asks nothing."""
+    return not Path(source).exists() and _hub_id(source.partition("::")[0]) is not None
+
+
+def _hub_id(place: str) -> re.Match[str] | None:
+    return None if Path(place).exists() or _suffix(Path(place)) in _SUFFIXES else _HUB_ID.fullmatch(place)
+
+
 def _without_asides(place: str, parts: dict[str, Part]) -> dict[str, Part]:
     for name in [name for name, part in parts.items() if isinstance(part, Aside)]:
         logger.warning("%s: the sheet %r has no header that sft knows, and is not used.", place, name)
@@ -64,7 +73,7 @@ def _read(source: str, names: Collection[str]) -> dict[str, Part]:
     if path.is_dir():
         files = files_by_split(path, lambda file: _suffix(file) in _SUFFIXES)
         return {split: partial(_shards, paths, names) for split, paths in files.items()}
-    if (hub := _HUB_ID.fullmatch(source)) and _suffix(path) not in _SUFFIXES:
+    if hub := _hub_id(source):
         from sft.data.formats.arrow import read_hub
 
         return read_hub(hub[1], hub[2])

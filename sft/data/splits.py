@@ -12,11 +12,12 @@ from tqdm import tqdm
 
 from sft.data.columns import header_names
 from sft.data.findings import Fault, Findings
+from sft.data.overlap import scored_keys, warn_of_overlap
 from sft.data.records import Part
 from sft.data.rows import Forms, Row, fingerprint
 from sft.data.shapes import RowMaker
 from sft.data.sources import read_splits
-from sft.data.store import StoredRows, prompt_keys
+from sft.data.store import StoredRows
 from sft.errors import InputError
 from sft.settings import DataSettings
 
@@ -82,9 +83,10 @@ def load_rows(settings: DataSettings, settle: bool = True) -> Splits:
     splits = Splits(train, evaluation, named_set(test or (), "test"), reader.findings)
     tested = f"; {len(splits.test)} test rows" if splits.test else ""
     logger.info("%d training rows; %d evaluation rows (%s)%s.", len(train), len(evaluation), origin, tested)
-    _report_overlap(splits.evaluation, "evaluation", train.trained_prompts(), "trained on")
-    _report_overlap(splits.test, "test", train.trained_prompts(), "trained on")
-    _report_overlap(splits.test, "test", [prompt_keys(row)[-1] for row in evaluation], "used to pick the best step")
+    trained = train.trained_keys()
+    warn_of_overlap(splits.evaluation, "evaluation", trained, "trained on")
+    warn_of_overlap(splits.test, "test", trained, "trained on")
+    warn_of_overlap(splits.test, "test", scored_keys(evaluation), "used to pick the best step")
     return splits
 
 
@@ -180,10 +182,3 @@ def named_set(rows: Sequence[Row], name: str) -> list[Row]:
     if renamed:
         logger.warning("%d rows of the set %r repeat an id, and got a new one: %s.", len(renamed), name, renamed[0])
     return named
-
-
-def _report_overlap(rows: Sequence[Row], side: str, others: Sequence[int] | np.ndarray, use: str) -> None:
-    seen = np.flatnonzero(np.isin([prompt_keys(row)[-1] for row in rows], others))
-    if len(seen):
-        message = "%d of %d %s prompts are also %s, which flatters the score. The first: %s."
-        logger.warning(message, len(seen), len(rows), side, use, rows[int(seen[0])].where)

@@ -20,15 +20,18 @@ class StoredRows(Sequence[Row]):
     def __init__(self, rows: Iterable[Row]) -> None:
         # The file has no name, so nothing but this process can have written what is unpickled from it.
         self._file = _Spool()
-        ends, keys, key_ends = array("q", [0]), array("q"), array("q", [0])
+        ends, keys, exchanges, key_ends = array("q", [0]), array("q"), array("q"), array("q", [0])
         self.forms = Forms()
         for row in rows:
             ends.append(ends[-1] + self._file.handle.write(pickle.dumps(row)))
-            keys.extend(prompt_keys(row))
+            for prompt, exchange in turn_keys(row):
+                keys.append(prompt)
+                exchanges.append(exchange)
             key_ends.append(len(keys))
             self.forms |= Forms.of([row])
         self._file.handle.flush()
         self._ends, self._keys, self._key_ends = np.asarray(ends), np.asarray(keys), np.asarray(key_ends)
+        self._exchanges = np.asarray(exchanges)
         self._chosen = np.arange(len(ends) - 1)
 
     def __len__(self) -> int:
@@ -53,11 +56,11 @@ class StoredRows(Sequence[Row]):
         asked = np.flatnonzero(np.isin(self._keys, self._keys[self._key_ends[1:] - 1]))
         return self._keys[asked[np.searchsorted(asked, self._key_ends[self._chosen])]]
 
-    def trained_prompts(self) -> NDArray[np.int64]:
-        """The `prompt_keys` of all these rows."""
+    def trained_keys(self) -> NDArray[np.int64]:
+        """The `turn_keys` of all these rows, as a table of two columns."""
         chosen = np.zeros(len(self._ends) - 1, bool)
         chosen[self._chosen] = True
-        return self._keys[np.repeat(chosen, np.diff(self._key_ends))]
+        return np.column_stack([self._keys, self._exchanges])[np.repeat(chosen, np.diff(self._key_ends))]
 
     def _read(self, at: Any) -> Row:
         start, end = self._ends[at : at + 2]
@@ -72,11 +75,18 @@ class _Spool:
         weakref.finalize(self, self.handle.close)
 
 
-def prompt_keys(row: Row) -> list[int]:
-    """A hash of what stands before each turn with loss. The last is that of the row's own prompt."""
-    digest, keys = hashlib.blake2b(ascii(row.tools).encode(), digest_size=8), []
+def turn_keys(row: Row) -> list[tuple[int, int]]:
+    """Two hashes for each turn with loss: of its prompt, and of the exchange up to its end, less system turns.
+
+    The last pair is that of the row's own answer.
+    """
+    prompt, keys = hashlib.blake2b(ascii(row.tools).encode(), digest_size=8), []
+    exchange = prompt.copy()
     for turn in row.turns:
+        said = identity(turn)
+        if turn["role"] != "system":
+            exchange.update(said)
         if is_trained(turn):
-            keys.append(int.from_bytes(digest.digest(), signed=True))
-        digest.update(identity(turn))
+            keys.append((int.from_bytes(prompt.digest(), signed=True), int.from_bytes(exchange.digest(), signed=True)))
+        prompt.update(said)
     return keys

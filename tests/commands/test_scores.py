@@ -3,7 +3,9 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import datasets
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -207,7 +209,7 @@ def test_a_typed_dataset_is_what_is_scored_and_trained_rows_are_pointed_out(job,
     assert "trained on" not in caplog.text
     sft("eval", "--model", best, "--dataset", "t.jsonl", "--system", "yes", "--output", "saved.json")
     assert json.loads(Path("saved.json").read_text())["reference"] == ["blue"] * 10
-    assert f"{10 - held_out} of 10 prompts were trained on" in caplog.text
+    assert f"{10 - held_out} of 10 evaluation prompts are also trained on in {best.parent}" in caplog.text
     rows.unlink()
     sft("eval", "--model", best, "--dataset", other)
     assert "Cannot tell whether" in caplog.text
@@ -219,3 +221,18 @@ def test_the_test_set_keeps_its_runs_scorer_and_is_missed_when_it_has_no_score(j
     sft("eval", folder)
     (folder / "test.json").unlink()
     assert "The test set has no score" in sft("eval", folder, status=3)
+
+
+def test_a_runs_hub_dataset_is_read_at_its_commit_after_the_hub_has_moved_on(job, sft, monkeypatch):
+    def rows(colour):
+        return datasets.Dataset.from_list([{"prompt": f"{n} colour of sky", "res": colour} for n in range(10)])
+
+    commits = {"old": rows("blue")}
+    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", lambda *_, **__: SimpleNamespace(sha=[*commits][-1]))
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, revision: commits[revision])
+    best = job(dataset="owner/name", max_steps=1)["best_model"]
+    commits["new"] = rows("white")
+    shutil.rmtree(best)
+    sft("eval", best.parent)
+    sft("eval", "--model", best, "--output", "saved.json")
+    assert json.loads(Path("saved.json").read_text())["reference"] == ["blue"]

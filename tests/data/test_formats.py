@@ -16,7 +16,7 @@ from sft.data.columns import header_names
 from sft.data.formats import csv_files, json_stream
 from sft.data.hub_commits import pinned
 from sft.data.shapes import RowMaker
-from sft.data.sources import read_splits
+from sft.data.sources import is_on_the_hub, read_splits
 from sft.errors import InputError
 
 PAIRS = [('say "hi", then; go', "007"), ("two\nlines é", "NA"), ("a|b", "1.50")]
@@ -191,3 +191,10 @@ def test_a_folder_has_splits_in_shards_and_refuses_two_candidates(tmp_path):
     write(tmp_path / "train_old.csv", table())
     with pytest.raises(InputError, match=r"not shards of one split: .*train_old.csv"):
         read(tmp_path)
+
+
+def test_a_hub_id_is_told_from_a_path_without_asking(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my/rows").mkdir(parents=True)
+    assert all(map(is_on_the_hub, ["owner/name", "owner/name:en", "owner/name:en::test"]))
+    assert not any(map(is_on_the_hub, ["my/rows", "my/rows::test", "my/lost.json", "lost", "/lost/rows"]))

@@ -179,3 +179,15 @@ def test_the_fingerprint_follows_what_is_trained_or_scored_and_not_the_file(tmp_
     changes = [{"res": "b"}, {"system": "s"}, {"reasoning_content": "r"}, {"tools": [{"name": "f"}]}]
     prints = [fingerprint(), fingerprint(test={"note": "for scorers"}), *(fingerprint(train=c) for c in changes)]
     assert len(set(prints)) == len(prints)
+
+
+def test_rows_that_differ_only_in_their_system_prompt_overlap(tmp_path, caplog):
+    def row(system, question, answer):
+        turns = [("system", system), ("user", question), ("assistant", answer)]
+        return {"messages": [{"role": role, "content": text} for role, text in turns if text]}
+
+    train = [row("Be brief.", "sky", "blue"), row("", "snow", "white"), row("It rained.", "Sum up.", "Rain")]
+    test = [row("It snowed.", "Sum up.", "Snow"), row("", "sky", "blue"), row("Be kind.", "snow", "white"), train[0]]
+    (tmp_path / "d.json").write_text(json.dumps({"train": train, "test": test}))
+    load_rows(DataSettings(dataset=tmp_path / "d.json"))
+    assert "3 of 4 evaluation prompts are also trained on (2 of them under another system prompt)" in caplog.text
