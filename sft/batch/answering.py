@@ -7,10 +7,10 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-import openai
 from tqdm import tqdm
 
 from sft.batch.requests import Refusal, Request
+from sft.engine.completions import is_refusal
 from sft.engine.interface import Answer, Decoding, Questions
 from sft.errors import EngineError, InputError
 from sft.training.evaluator import text_of
@@ -20,9 +20,9 @@ _Outcome = Sequence[Answer] | str
 """A row's samples, or why it has none."""
 
 MOST_OPEN = 1536
-"""Answers that the engine owes at once: half as many again as vLLM runs on the largest GPUs."""
+"""Answers that one engine owes at once: half as many again as vLLM runs on the largest GPUs."""
 MOST_HELD = 16_384
-"""Answers that may wait for an earlier, longer one."""
+"""Answers that may wait for an earlier, longer one, for each engine."""
 _WEIGHT_OF_IMAGES = 32
 """A row with images counts as this many against `MOST_HELD`, since its request holds their files."""
 
@@ -54,20 +54,21 @@ class Answerer:
     def __init__(
         self,
         generate: Callable[[Questions], list[Answer]],
-        watch: Callable[[], None] | None,
+        replicas: int,
         flags: Decoding,
         bar: "tqdm[None]",
     ) -> None:
-        """With a `watch`, which raises if the engine hangs, `generate` is called from many threads at once."""
-        self._generate, self._watch, self._flags, self._bar = generate, watch, flags, bar
+        """With any `replicas` of vLLM, `generate` is called from many threads at once."""
+        self._generate, self._replicas, self._flags, self._bar = generate, replicas, flags, bar
         self._lock = threading.Lock()
         self._open = self._held = 0
         self._waiting: deque[Refusal | tuple[_Group, int]] = deque()
 
     def lines(self, batches: Iterable[list[Request | Refusal]]) -> Iterator[Line]:
+        engines = max(1, self._replicas)
         for batch in batches:
             self._submit(batch)
-            yield from self._ready(until=lambda: self._open < MOST_OPEN and self._held < MOST_HELD)
+            yield from self._ready(until=lambda: self._open < MOST_OPEN * engines and self._held < MOST_HELD * engines)
         yield from self._ready(until=lambda: False)
 
     def _submit(self, batch: list[Request | Refusal]) -> None:
@@ -85,7 +86,7 @@ class Answerer:
             self._advance(0, -request.decoding.samples)
             self._held += _weight(request)
         for group in groups.values():
-            if self._watch:  # After a failure it ends with the engine's connections, and nothing waits for it.
+            if self._replicas:  # After a failure it ends with the engine's connections, and nothing waits for it.
                 threading.Thread(target=self._settle, args=(group,), daemon=True).start()
             else:
                 self._settle(group)
@@ -104,8 +105,7 @@ class Answerer:
             elif until():
                 return
             else:
-                if not wait([head[0].outcomes], timeout=0.02).done and self._watch:
-                    self._watch()
+                wait([head[0].outcomes], timeout=0.02)
                 continue
             self._waiting.popleft()
 
@@ -135,7 +135,7 @@ class Answerer:
                 raise
             return [f"{request.where}: {error}" for request in requests]
         except EngineError as error:
-            if not isinstance(error.__cause__, openai.BadRequestError):
+            if not is_refusal(error):
                 raise
             if len(requests) > 1:  # vLLM refuses a request for any one of its prompts.
                 return [outcome for request in requests for outcome in self._answer([request], group)]

@@ -20,7 +20,7 @@ from sft.errors import InputError
 from sft.settings.generate import AnswerSettings
 
 _CHAT, _RAW = "/v1/chat/completions", "/v1/completions"
-_ROWS_A_BATCH = 64
+ROWS_A_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,12 @@ class Asker:
                 raise
         self.columns = "OpenAI batch requests" if is_batch_request(first) else maker.description
 
-    def batches(self, records: Iterable[tuple[int, Record]], context: int) -> Iterator[list[Request | Refusal]]:
-        """One outcome for each numbered record, in order."""
+    def batches(
+        self, records: Iterable[tuple[int, Record]], context: int, size: int = ROWS_A_BATCH
+    ) -> Iterator[list[Request | Refusal]]:
+        """One outcome for each numbered record, in order, `size` at a time."""
         rest = iter(records)
-        while batch := [self._request(*pair, context) for pair in islice(rest, _ROWS_A_BATCH)]:
+        while batch := [self._request(*pair, context) for pair in islice(rest, size)]:
             yield batch
 
     def _request(self, number: int, record: Record, context: int) -> Request | Refusal:

@@ -1,21 +1,23 @@
 """A model, an engine and the rows' requests, put in order for `generate`."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 from tqdm import tqdm
 
 from sft.batch.answering import Answerer, Line
-from sft.batch.requests import Asker
+from sft.batch.requests import ROWS_A_BATCH, Asker
 from sft.commands.hosting import hosted
 from sft.commands.prompting import Prompter
 from sft.data.records import Record
 from sft.data.terminal import inert
 from sft.engine.embedded import TransformersEngine, refuse_constraint
-from sft.engine.interface import Decoding
+from sft.engine.interface import Answer, Decoding, Questions
 from sft.engine.places import choose_place
+from sft.engine.spread import warn_of_idle_gpus
+from sft.engine.standalone import Standalone
 from sft.settings.generate import AnswerSettings
 from sft.training.description import context_of, describe
 from sft.training.model import load_model, training_device, training_dtype
@@ -23,7 +25,7 @@ from sft.training.model import load_model, training_device, training_dtype
 logger = logging.getLogger(__name__)
 
 BATCHED_TOKENS = 16_384
-_FLAGS = (
+FLAGS = (
     *("--generation-config", "vllm"),  # Otherwise the model's sampling defaults apply even to greedy requests.
     *("--stream-interval", "64"),
     *("--max-num-batched-tokens", str(BATCHED_TOKENS)),
@@ -48,14 +50,23 @@ class Job:
         with ExitStack() as cleanup:
             if place := choose_place(settings.placement):
                 renderer = self._prompter.renderer(settings.raw)
-                engine = cleanup.enter_context(hosted(settings, self._model, renderer, place, _FLAGS))
-                generate, watch, context = engine.generate, engine.raise_if_stalled, engine.context
+                vllm = cleanup.enter_context(hosted(settings, self._model, renderer, place, FLAGS))
+                context = min(vllm.each(Standalone.context))
+                generate: Callable[[Questions], list[Answer]] = vllm.answer
+                replicas = len(vllm.engines)
             else:
                 refuse_constraint(flags)
+                warn_of_idle_gpus(settings)
                 model = load_model(self._model, training_dtype(), settings.trust_remote_code)
                 model.to(training_device()).eval()
-                generate, watch = TransformersEngine(model, self._model.tokenizer).generate, None
+                generate, replicas = TransformersEngine(model, self._model.tokenizer).generate, 0
                 context = context_of(self._model.config)
             bar = cleanup.enter_context(tqdm(desc="Answering", unit="row", initial=done, total=total, smoothing=0))
-            batches = self._asker.batches(islice(enumerate(records, 1), done, None), context)
-            yield Answerer(generate, watch, flags, bar).lines(batches)
+            size = _batch_size(total - done, settings.samples, replicas)
+            batches = self._asker.batches(islice(enumerate(records, 1), done, None), context, size)
+            yield Answerer(generate, replicas, flags, bar).lines(batches)
+
+
+def _batch_size(rows: int, samples: int, replicas: int) -> int:
+    """A batch goes to one replica, so even a short job needs several for each."""
+    return max(1, min(ROWS_A_BATCH // samples, rows // (4 * replicas))) if replicas > 1 else ROWS_A_BATCH

@@ -20,16 +20,21 @@ from sft.settings.generate import AnswerSettings, GenerateSettings
 
 logger = logging.getLogger(__name__)
 
-_NO_BEARING = {"output", "engine", "vllm", "vllm_image", "stall_timeout", "trust_remote_code", "chat_template"}
+_NO_BEARING = {
+    *("output", "engine", "vllm", "vllm_image", "gpus", "tensor_parallel", "stall_timeout"),
+    *("trust_remote_code", "chat_template"),
+}
 """A job may be finished with other values of these. The model's revision covers the template."""
 
 
-def run(settings: GenerateSettings) -> int:
+def run(settings: GenerateSettings, share: tuple[int, int] = (0, 1)) -> int:
+    """`share` is which of how many equal stretches of the rows to answer. Each row keeps its number and its seed."""
     path = writable(settings.output)
     with progress_on_stderr():
         settings = as_trained(settings)
         part = _part(settings)
         total, digest = _survey(part)
+        start, stop = (total * edge // share[1] for edge in (share[0], share[0] + 1))
 
         from sft.batch.requests import label_of
         from sft.commands.batch_job import Job
@@ -38,11 +43,11 @@ def run(settings: GenerateSettings) -> int:
         job = Job(settings, next(part()))
         identity = settings.model_dump(mode="json", exclude=_NO_BEARING) | {"model": job.revision, "dataset": digest}
         with handed_back(path), handed_back(note_of(path)), claimed(path, identity) as output:
-            output.keep_finished(label_of(record, number) for number, record in enumerate(part(), 1))
+            output.keep_finished(label_of(row, number) for number, row in islice(enumerate(part(), 1), start, stop))
             if output.rows:
-                logger.info("%s already holds %d of the %d rows.", path, output.rows, total)
-            if output.rows < total:
-                with job.lines(part(), output.rows, total) as lines:
+                logger.info("%s already holds %d of the %d rows.", path, output.rows, stop - start)
+            if start + output.rows < stop:
+                with job.lines(islice(part(), stop), start + output.rows, stop) as lines:
                     for line in lines:
                         output.write(line)
         if output.first_error:

@@ -1,4 +1,4 @@
-"""From `--model` to a vLLM that serves it, for `generate` and `serve`."""
+"""From `--model` to the vLLMs that serve it, for `generate` and `serve`."""
 
 import json
 import logging
@@ -6,9 +6,9 @@ import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 
@@ -16,7 +16,9 @@ from sft.data.rendering import Renderer
 from sft.engine.connections import allow_connections
 from sft.engine.docker.ownership import handed_back
 from sft.engine.flags import MODEL_NAME
+from sft.engine.replicas import Replicas
 from sft.engine.server import Launch, Place
+from sft.engine.spread import first_gpus, gpu_bytes, replica_gpus, tensor_parallel
 from sft.engine.standalone import Standalone
 from sft.errors import EngineError, InputError, one_line
 from sft.run.folder import RunFolder
@@ -42,11 +44,14 @@ def hosted(
     flags: Sequence[str],
     system: str | None = None,
     alias: str | None = None,
-) -> Iterator[Standalone]:
+) -> Iterator[Replicas[Standalone]]:
     """`flags` come before the user's.
 
     `system` is put before conversations that reach vLLM without one, and `alias` is a second name for the model.
     """
+    gpus = first_gpus(settings.gpus)
+    spread = partial(tensor_parallel, settings.tensor_parallel, settings.gpus, model.config, memory=gpu_bytes(gpus))
+    spread(weight_bytes=0)  # A split that cannot work is refused before the weights are fetched.
     allow_connections()
     # The working folder is one that a sibling container can see.
     scratch = RunFolder(Path(f".sft-vllm-{secrets.token_hex(4)}"))
@@ -62,24 +67,25 @@ def hosted(
             except (OSError, SafetensorError) as error:
                 raise InputError(f"Cannot put the model in {folder} ({one_line(error)}). Check the disk.") from error
             if system is not None:
-                _default_to(system, renderer, folder)
+                default_to(system, renderer, folder)
             ours = ["--served-model-name", *dict.fromkeys([MODEL_NAME, alias or MODEL_NAME])]
             ours += ["--trust-remote-code"] * settings.trust_remote_code
+            size = spread(weight_bytes=sum(file.stat().st_size for file in weights or folder.glob("*.safetensors")))
+            ours += ["--tensor-parallel-size", str(size)] * (size > 1)
             # -1 is the longest context that the GPU has room for.
             flags = ["--max-model-len", "-1", *flags, *settings.vllm, *ours]
-            gpus = [0] if torch.cuda.is_available() else []
             launch = Launch(scratch.exchange, flags, log, gpus, weights, controlled=False)
-            logger.info("Starting vLLM. Its log is %s.", launch.log)
-            engine = Standalone(place, launch, settings.stall_timeout)
+            start = partial(Standalone, place, stall_timeout=settings.stall_timeout, wait=False)
+            vllm = Replicas(start, launch, replica_gpus(gpus, settings.gpus, size))
             try:
-                yield engine
+                vllm.wait_until_ready()
+                yield vllm
             finally:
-                engine.stop()
-        except EngineError as error:
-            doomed = scratch.exchange  # The log stays.
-            if str(log) in str(error):
-                raise
-            raise EngineError(f"{error} (its log is {log})") from error
+                doomed = scratch.exchange if vllm.lost else doomed
+                vllm.stop()
+        except EngineError:
+            doomed = scratch.exchange  # The logs stay.
+            raise
         finally:
             shutil.rmtree(doomed, ignore_errors=True)
 
@@ -92,7 +98,7 @@ def _stage(settings: HostingSettings, model: ModelDescription, renderer: Rendere
         write_description(merged, renderer, folder)
         write_weights(weight_stream(merged), folder)
         return []
-    source, weights = _files(model)
+    source, weights = model_files(model)
     for path in (path for pattern in _SMALL_FILES for path in source.glob(pattern)):
         if path.name != "chat_template.json":  # A processor would prefer it to ours.
             shutil.copyfile(path, folder / path.name)
@@ -105,7 +111,7 @@ def _stage(settings: HostingSettings, model: ModelDescription, renderer: Rendere
     return weights
 
 
-def _files(model: ModelDescription) -> tuple[Path, list[Path]]:
+def model_files(model: ModelDescription) -> tuple[Path, list[Path]]:
     for pattern in _WEIGHTS:
         source = Path(model.base)
         if model.base_commit:
@@ -125,7 +131,7 @@ def _files(model: ModelDescription) -> tuple[Path, list[Path]]:
     raise InputError(f"{model.base} holds no weights. Name a whole model with --model.")
 
 
-def _default_to(system: str, renderer: Renderer, folder: Path) -> None:
+def default_to(system: str, renderer: Renderer, folder: Path) -> None:
     turn = renderer.template.shaped([{"role": "system", "content": system}])
     has_one = "messages | selectattr('role', 'in', ['system', 'developer']) | list"
     template = folder / "chat_template.jinja"

@@ -37,14 +37,14 @@ def run(settings: ServeSettings) -> NoReturn:
         renderer = Prompter(model).renderer()
         if settings.system is not None and SYSTEM["content"] not in renderer.template.trial([SYSTEM, QUESTION]):
             raise InputError("The chat template takes no system prompt. Remove --system, or give a --chat_template.")
-        with hosted(settings, model, renderer, place, _FLAGS, settings.system, alias) as engine:
-            gateway.engine = engine.socket
-            logger.info(
-                "Serving %s on %s, with a context of %d. Ctrl-C stops it.", alias, settings.host, engine.context
-            )
+        with hosted(settings, model, renderer, place, _FLAGS, settings.system, alias) as vllm:
+            context = min(vllm.each(lambda engine: engine.context()))
+            gateway.engines = [engine.socket for engine in vllm.engines]
+            logger.info("Serving %s on %s, with a context of %d. Ctrl-C stops it.", alias, settings.host, context)
             print(gateway.url, _curl(gateway.url, bool(key)), sep="\n", file=results, flush=True)
             while True:
-                engine.raise_if_ended(wait=1)
+                vllm.each(lambda engine: engine.raise_if_ended(wait=1))
+                gateway.engines = [engine.socket for engine in vllm.engines]
 
 
 def _curl(url: str, has_key: bool) -> str:

@@ -61,6 +61,11 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
     return [_checked(questions, key[0], answer, endings.get(key, {})) for key, answer in tokens.items()]
 
 
+def is_refusal(error: EngineError) -> bool:
+    """Whether vLLM is well, and would not take the request."""
+    return isinstance(error.__cause__, openai.BadRequestError)
+
+
 def _next(events: "queue.SimpleQueue[_Event]", pulse: Pulse, stall_timeout: float) -> _Event:
     while True:
         with suppress(queue.Empty):

@@ -10,7 +10,8 @@ import selectors
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -36,8 +37,10 @@ class Gateway(ThreadingHTTPServer):
 
     def __init__(self, family: socket.AddressFamily, address: Any, key: str | None) -> None:
         self.address_family, self.key = family, key
-        self.engine: Path | None = None
-        """vLLM's socket, once it answers."""
+        self.engines: Sequence[Path] = ()
+        """The replicas' sockets, once they answer."""
+        self._busy: Counter[Path] = Counter()
+        self._lock = threading.Lock()
         super().__init__(address, _Handler)
 
     @property
@@ -45,6 +48,24 @@ class Gateway(ThreadingHTTPServer):
         host, port = self.socket.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+    @contextmanager
+    def connection(self) -> Iterator[socket.socket | None]:
+        """To the replica with the fewest open requests, of those that are alive."""
+        untried = list(self.engines)
+        while untried:
+            with self._lock:
+                untried.remove(path := min(untried, key=self._busy.__getitem__))
+                self._busy[path] += 1
+            try:
+                with socket.socket(socket.AF_UNIX) as engine:
+                    if engine.connect_ex(str(path)) == 0:
+                        yield engine
+                        return
+            finally:
+                with self._lock:
+                    self._busy[path] -= 1
+        yield None
 
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # HTTPServer's would wait for a reverse lookup of the address.
@@ -91,10 +112,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse(401, f"Send the server's {API_KEY} as a bearer token.", int(length))
         elif (self.command, route) not in ROUTES:
             self._refuse(404, f"The routes are: {', '.join(sorted(map(' '.join, ROUTES)))}.", int(length))
-        elif not self.server.engine:
+        elif not self.server.engines:
             self._refuse(503, "vLLM is starting.", int(length))
         else:
-            self._pass_on(self.server.engine, route, int(length))
+            self._pass_on(route, int(length))
 
     do_GET = do_POST
 
@@ -106,11 +127,9 @@ class _Handler(BaseHTTPRequestHandler):
         key = self.server.key
         return key is None or (scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), key.encode()))
 
-    def _pass_on(self, path: Path, route: str, length: int) -> None:
-        with socket.socket(socket.AF_UNIX) as engine:
-            try:
-                engine.connect(str(path))
-            except OSError:
+    def _pass_on(self, route: str, length: int) -> None:
+        with self.server.connection() as engine:
+            if engine is None:
                 return self._refuse(502, "vLLM has ended.", length)
             # No header of the client's goes on, and so no key. The type does only as JSON or not: browsers let any
             # page post other types, which vLLM refuses.

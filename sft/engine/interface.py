@@ -112,6 +112,11 @@ class Questions:
         scenes = {**self.scenes, probe: self.scenes[copied]} if self.scenes else {}
         return replace(self, prompts=[*self.prompts, self.prompts[copied]], limits=limits, probe=probe, scenes=scenes)
 
+    def only_probe(self) -> "Questions":
+        """One short question whose answer the model alone decides."""
+        asked = self.part([self.shortest])
+        return replace(asked, limits=[min(asked.limits[0], PROBE_TOKENS)], probe=0)
+
     def decoding_of(self, index: int) -> Decoding:
         return Decoding() if index == self.probe else self.decoding
 

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 
 from sft.engine.connections import allow_connections
 from sft.engine.interface import Answer, Pulse, Questions
@@ -26,17 +26,17 @@ def cut(questions: Questions, replicas: int) -> list[list[int]]:
     prompts, limits = questions.prompts, questions.limits
     by_length = sorted(range(len(prompts)), key=lambda index: (limits[index], len(prompts[index])), reverse=True)
     wanted = max(replicas * _PARTS_A_REPLICA, math.ceil(questions.first_answers()[-1] / _MOST_IN_A_PART))
-    count = min(len(prompts), wanted if replicas > 1 else 1)
-    return [sorted(by_length[start::count]) for start in range(count)]
+    parts = min(len(prompts), wanted if replicas > 1 else 1)
+    return [sorted(by_length[start::parts]) for start in range(parts)]
 
 
-def window(questions: Questions, replicas: int, capacity: int) -> int:
+def _window(questions: Questions, replicas: int, capacity: int) -> int:
     """An engine has room while it owes fewer answers than this: what it runs at once, and no more than its share."""
     most = min(capacity, math.ceil(questions.first_answers()[-1] / replicas))
     return min(most, _MOST_WITH_IMAGES * questions.decoding.samples) if questions.scenes else most
 
 
-def by_prompt(part: Questions, indices: Sequence[int], answers: list[Answer]) -> Share:
+def _by_prompt(part: Questions, indices: Sequence[int], answers: list[Answer]) -> Share:
     spans = pairwise(part.first_answers())
     return {index: answers[start:end] for index, (start, end) in zip(indices, spans, strict=True)}
 
@@ -52,8 +52,29 @@ def answer_share(
 
     `generate` is called from several threads at once. After a failure, stop the engine: that ends them.
     """
+    most = _window(questions, replicas, capacity)
+    return _answer_parts(generate, questions, cut(questions, replicas), most, take, stands_for=replicas)
+
+
+def answer_all(
+    generate: Callable[[Questions], list[Answer]], questions: Questions, replicas: int, capacity: int
+) -> list[Answer]:
+    """The same for engines in one process, where `generate` gives each part to the one that has most room."""
+    most = replicas * _window(questions, replicas, capacity)
+    return in_order(questions, [_answer_parts(generate, questions, cut(questions, replicas), most, count().__next__)])
+
+
+def _answer_parts(
+    generate: Callable[[Questions], list[Answer]],
+    questions: Questions,
+    parts: list[list[int]],
+    most: int,
+    take: Callable[[], int],
+    stands_for: int = 1,
+) -> Share:
+    """The progress bar counts an answer as `stands_for`, for those of the engines that it cannot see."""
     allow_connections()
-    parts, most, pulse = cut(questions, replicas), window(questions, replicas, capacity), Pulse()
+    pulse = Pulse()
     events: queue.SimpleQueue[tuple[int, Share | Exception | None]] = queue.SimpleQueue()
     owed: dict[int, int] = {}
     share: Share = {}
@@ -61,7 +82,7 @@ def answer_share(
     def answer(number: int, part: Questions) -> None:
         try:
             answers = generate(replace(part, on_answer=lambda: events.put((number, None)), pulse=pulse))
-            events.put((number, by_prompt(part, parts[number], answers)))
+            events.put((number, _by_prompt(part, parts[number], answers)))
         except Exception as error:
             events.put((number, error))
 
@@ -79,7 +100,7 @@ def answer_share(
                 raise event
             if event is None:
                 owed[number] -= 1
-                bar.update(min(replicas, bar.total - bar.n))  # An estimate of what all of them have answered.
+                bar.update(min(stands_for, bar.total - bar.n))
             else:
                 share |= event
                 del owed[number]

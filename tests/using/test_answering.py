@@ -18,6 +18,8 @@ def test_later_rows_pass_a_slow_one_but_only_by_the_window(monkeypatch):
     def batches():
         for number in range(100):
             read.append(number)
+            if len(read) == 20:
+                threading.Timer(0.2, window_is_full.set).start()
             yield [Request({"id": number}, "row", renderer, [number], 1, Decoding(), 0)]
 
     def generate(questions):
@@ -25,11 +27,7 @@ def test_later_rows_pass_a_slow_one_but_only_by_the_window(monkeypatch):
             assert window_is_full.wait(60)
         return [Answer([5], "length")]
 
-    def watch():
-        if len(read) >= 20:
-            window_is_full.set()
-
-    answerer = answering.Answerer(generate, watch, Decoding(), tqdm(disable=True))
+    answerer = answering.Answerer(generate, 1, Decoding(), tqdm(disable=True))
     for number, line in enumerate(answerer.lines(batches())):
         assert line["id"] == number
         ahead.append(len(read) - number)

@@ -21,7 +21,7 @@ def engine(gateway):
         listener.bind("engine.sock")
         listener.listen()
         listener.settimeout(60)
-        gateway.engine = Path("engine.sock")
+        gateway.engines = [Path("gone.sock"), Path("engine.sock")]
         yield listener
 
 
@@ -50,7 +50,7 @@ def test_only_known_routes_with_the_key_reach_vllm(gateway, engine, route, heade
 
 def test_it_says_when_vllm_is_not_there(gateway):
     assert ask(gateway, "/v1/completions").getresponse().status == 503
-    gateway.engine = Path("gone.sock")
+    gateway.engines = [Path("gone.sock")]
     assert ask(gateway, "/v1/completions").getresponse().status == 502
 
 

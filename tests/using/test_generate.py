@@ -148,11 +148,11 @@ def test_a_full_disk_ends_the_job_in_one_line_and_loses_no_row(generate, capsys,
 def test_a_hung_engine_ends_the_job(generate, standalone, capsys, monkeypatch):
     from sft.engine.standalone import Standalone
 
-    def impatient(self, check=Standalone.raise_if_stalled):  # Starting the mock takes longer than this.
-        self._stall_timeout = 0.2
-        check(self)
+    def impatient(self, wait=Standalone.wait_until_ready):  # Starting the mock takes longer than this.
+        wait(self)
+        self._stall_timeout = 2
 
-    monkeypatch.setattr(Standalone, "raise_if_stalled", impatient)
+    monkeypatch.setattr(Standalone, "wait_until_ready", impatient)
     standalone.inject("hang")
     assert generate([{"prompt": "ping"}], engine="process") == 1
     assert "--stall_timeout" in capsys.readouterr().err

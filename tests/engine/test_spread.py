@@ -1,0 +1,44 @@
+import pytest
+from transformers import LlamaConfig
+
+from sft.engine.spread import first_gpus, replica_gpus, tensor_parallel
+from sft.errors import InputError
+
+GB = 10**9
+
+
+def config(heads=64, key_heads=8):
+    return LlamaConfig(num_attention_heads=heads, num_key_value_heads=key_heads, hidden_size=heads * 8)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "model", "weights", "memory", "size"),
+    [
+        (8, config(), 16, 85 * GB, 1),
+        (8, config(), 141, 85 * GB, 4),
+        (8, config(), 141, 150 * GB, 2),
+        (6, config(48, 6), 141, 85 * GB, 3),
+        (6, config(48, 8), 141, 85 * GB, 2),
+        (8, config(32, 2), 300, 85 * GB, 8),
+        (8, config(), 141, None, 1),
+    ],
+)
+def test_the_default_is_the_fewest_gpus_that_hold_the_model_and_divide_its_heads(gpus, model, weights, memory, size):
+    assert tensor_parallel(None, gpus, model, weights * GB, memory) == size
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gpus", "model", "message"),
+    [(2, 1, config(), "does not divide --gpus 1"), (3, 4, config(), "use 1 or 2 or 4"), (2, 6, config(9, 3), "1 or 3")],
+)
+def test_a_split_that_cannot_work_is_refused(wanted, gpus, model, message):
+    with pytest.raises(InputError, match=message):
+        tensor_parallel(wanted, gpus, model, GB, 85 * GB)
+
+
+def test_replicas_get_neighbouring_gpus_and_no_more_than_there_are(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 5)
+    assert [list(own) for own in replica_gpus(first_gpus(4), 4, 2)] == [[0, 1], [2, 3]]
+    with pytest.raises(InputError, match="more than the 5 visible"):
+        first_gpus(6)
