@@ -72,7 +72,7 @@ def main():
     flags = parser(__doc__)
     flags.add_argument("--model", help="default: Qwen3-4B's shape with random weights, whose answers never stop")
     flags.add_argument("--rows", type=int, default=7473)
-    flags.add_argument("--max_new_tokens", type=int, default=256)
+    flags.add_argument("--max_new_tokens", type=int, default=128)
     flags.add_argument("--temperature", type=float, default=0)
     flags.add_argument("--way", choices=list(WAYS), help="default: both, each in a process of its own")
     flags = flags.parse_args()

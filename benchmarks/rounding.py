@@ -12,6 +12,7 @@ import sys
 import torch
 from bitsandbytes.optim import AdamW8bit, GlobalOptimManager
 from setting import QWEN3_4B, load_gsm8k, parser, random_model
+from trainers import MasterWeights
 from transformers import get_cosine_schedule_with_warmup
 
 from sft.data.examples import NO_LOSS, training_columns
@@ -22,22 +23,6 @@ from sft.training.recipe import forget_earlier_optimizers
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
 MOST_ROWS = 16
-
-
-class MasterWeights(torch.optim.AdamW):
-    """AdamW on fp32 copies, from which the model's weights are rounded after each step."""
-
-    def __init__(self, parameters, lr):
-        self._live = parameters
-        self._masters = [parameter.detach().float() for parameter in parameters]
-        super().__init__(self._masters, lr, weight_decay=0, fused=True)
-
-    @torch.no_grad()
-    def step(self):
-        for master, live in zip(self._masters, self._live, strict=True):
-            master.grad = live.grad.float()
-        super().step()
-        torch._foreach_copy_(self._live, self._masters)
 
 
 def adamw_8bit(model, lr):

@@ -23,6 +23,7 @@ WAYS = {
     "sft_adamw_8bit": {"optim": "adamw_8bit"},
     "trl_one_pass_fused_adamw": FUSED,
     "usual_script": USUAL_SCRIPT,
+    "trl_fp32_master_weights": {"master_weights": True, "gradient_checkpointing": True},  # For its loss.
     "sft_packed": PACKED | {"graphs": False},
     "trl_packed": TWO_PACKS,
     "trl_packed_fused_adamw": TWO_PACKS | FUSED,

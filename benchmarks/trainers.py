@@ -29,10 +29,16 @@ RECIPE = {
 USUAL_SCRIPT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "gradient_checkpointing": True}
 
 
-def stock_trainer(model, columns, tokenizer, folder, **options):
+def stock_trainer(model, columns, tokenizer, folder, master_weights=False, **options):
     forget_earlier_optimizers()
     arguments = SFTConfig(str(folder), **RECIPE | options)
-    return SFTTrainer(model, arguments, train_dataset=Dataset.from_dict(columns), processing_class=tokenizer)
+    return SFTTrainer(
+        model,
+        arguments,
+        train_dataset=Dataset.from_dict(columns),
+        processing_class=tokenizer,
+        optimizer_cls_and_kwargs=(MasterWeights, {"lr": arguments.learning_rate}) if master_weights else None,
+    )
 
 
 def sft_trainer(model, columns, tokenizer, folder, graphs=True, **options):
@@ -54,6 +60,26 @@ def sft_trainer(model, columns, tokenizer, folder, graphs=True, **options):
         passes = EagerPasses(model, plan.flat_budget, plan.checkpointing)
     trainer.take_flat_steps(passes)
     return trainer, plan, passes.memory if graphs else None
+
+
+class MasterWeights(torch.optim.Optimizer):
+    """AdamW on fp32 copies, from which the model's weights are rounded. One at a time, so that a 4B model fits."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self._steps = []
+        for group in self.param_groups:
+            for live in group["params"]:
+                master = live.detach().to(torch.float32, copy=True)
+                self._steps.append((group, live, master, torch.optim.AdamW([master], weight_decay=0, fused=True)))
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group, live, master, adamw in self._steps:
+            adamw.param_groups[0]["lr"], master.grad = group["lr"], live.grad.float()
+            adamw.step()
+            adamw.zero_grad()
+            live.copy_(master)
 
 
 class Clock(TrainerCallback):
