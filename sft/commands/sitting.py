@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import get_peft_model
 
 from sft.commands.grading import examiner_for
 from sft.commands.preparation import exam_for, renderer_for
 from sft.data.splits import Splits
 from sft.engine.places import choose_place
+from sft.engine.spread import first_gpus, tensor_parallel, warn_of_idle_gpus
 from sft.errors import InputError
 from sft.run.folder import RunFolder
 from sft.run.selection import Selection
@@ -19,15 +21,22 @@ from sft.scoring.scorer import Scorer
 from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
 from sft.training.evaluator import Evaluator, Examiner
+from sft.training.layer_by_layer import visit
 from sft.training.lending import swap_for
+from sft.training.memory import GIB, measure_gpu
 from sft.training.model import load_checkpoint, load_model, lora_config, training_device, training_dtype
+from sft.training.replicated import Replicated
 from sft.training.weights import refuse_unmergeable
+
+_SMALL = 0.25
+"""A model that takes no more of a GPU than this stays there, beside a replica."""
 
 
 @dataclass(frozen=True)
 class Sitting:
     model: Any
     examiner: Examiner
+    settings: Settings
 
     @classmethod
     def of(cls, settings: Settings, splits: Splits, scorer: Scorer) -> "Sitting":
@@ -55,14 +64,20 @@ class Sitting:
     def _loaded(
         cls, settings: Settings, description: ModelDescription, splits: Splits, scorer: Scorer, quantized: bool = False
     ) -> "Sitting":
+        place = choose_place(settings)
+        if place:  # Refused before the weights are read.
+            first_gpus(settings.gpus)
+            tensor_parallel(settings.tensor_parallel, settings.gpus, description.config, 0, None)
+        else:
+            warn_of_idle_gpus(settings)
         renderer = renderer_for(settings, description, splits)
         exam = exam_for(settings, description, renderer, splits)
-        examiner = examiner_for(settings, exam, renderer, scorer, Selection(), choose_place(settings))
+        examiner = examiner_for(settings, exam, renderer, scorer, Selection(), place)
         model = load_model(description, training_dtype(), settings.trust_remote_code, quantized)
         if not quantized:
             refuse_unmergeable(model)
-            model.to(training_device())
-        return cls(model, replace(examiner, reports_to=None))
+            _move(model, beside_replicas=place is not None and settings.gpus > 1)
+        return cls(model, replace(examiner, reports_to=None), settings)
 
     def load(self, checkpoint: Path) -> None:
         load_checkpoint(self.model, checkpoint)
@@ -71,6 +86,21 @@ class Sitting:
     def evaluator(self, folder: RunFolder) -> Iterator[Evaluator]:
         """`folder` takes the engine's log and the files that it is handed."""
         own = self.examiner
-        swap = swap_for(self.model, own.renderer, own.exam, own.place, folder, own.engine) if own.place else None
-        with closing(Evaluator(self.model, own, swap)) as evaluator:
+        respondent = Replicated if self.settings.gpus > 1 else swap_for
+        vllm = respondent(self.model, own.renderer, own.exam, own.place, folder, self.settings) if own.place else None
+        with closing(Evaluator(self.model, own, vllm)) as evaluator:
             yield evaluator
+
+
+def _move(model: Any, beside_replicas: bool) -> None:
+    device = torch.device(training_device())
+    size, gpu = sum(parameter.nbytes for parameter in model.parameters()), measure_gpu(device)
+    if gpu and beside_replicas and size > _SMALL * gpu.ours:
+        visit(model, device)
+    elif gpu and size > gpu.ours:
+        raise InputError(
+            f"The model takes {size / GIB:.1f} GiB, and this GPU has {gpu.ours / GIB:.1f} GiB free. "
+            "Let vLLM spread it over several with --gpus."
+        )
+    else:
+        model.to(device)
