@@ -22,7 +22,9 @@ _Event = tuple[int, int, dict[str, Any]] | Exception | None
 """A prompt's index and a sample's, with a piece of that answer; a failure; or a thread that has no more to send."""
 
 
-def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) -> list[Answer]:
+def complete(
+    client: openai.OpenAI, questions: Questions, stall_timeout: float, model: str = MODEL_NAME
+) -> list[Answer]:
     batches: queue.SimpleQueue[tuple[int, list[int]]] = queue.SimpleQueue()
     sampled = questions.decoding.temperature > 0
     for batch in questions.batches(1 if sampled else _PROMPTS_A_REQUEST):
@@ -31,7 +33,7 @@ def complete(client: openai.OpenAI, questions: Questions, stall_timeout: float) 
     senders = min(batches.qsize(), _SAMPLED_AT_ONCE if sampled else _REQUESTS_AT_ONCE)
     for _ in range(senders):
         # After a failure they end with the engine's connections, and nothing waits for them.
-        threading.Thread(target=_send, args=(client, questions, batches, events), daemon=True).start()
+        threading.Thread(target=_send, args=(client, model, questions, batches, events), daemon=True).start()
 
     tokens: dict[tuple[int, int], list[int]] = {
         (index, sample): []
@@ -78,6 +80,7 @@ def _next(events: "queue.SimpleQueue[_Event]", pulse: Pulse, stall_timeout: floa
 
 def _send(
     client: openai.OpenAI,
+    model: str,
     questions: Questions,
     batches: "queue.SimpleQueue[tuple[int, list[int]]]",
     events: "queue.SimpleQueue[_Event]",
@@ -85,7 +88,7 @@ def _send(
     try:
         while True:
             limit, indices = batches.get_nowait()
-            route, body = "/completions", _request(questions, limit, indices)
+            route, body = "/completions", _request(model, questions, limit, indices)
             if scene := questions.scenes.get(indices[0]):
                 route, body = "/chat/completions", _as_chat(body, scene)
             # Untyped, because validating every token id would cost more time than generating it.
@@ -102,10 +105,10 @@ def _send(
         events.put(error)
 
 
-def _request(questions: Questions, limit: int, indices: list[int]) -> dict[str, Any]:
+def _request(model: str, questions: Questions, limit: int, indices: list[int]) -> dict[str, Any]:
     decoding = questions.decoding_of(indices[0])
     body = {
-        "model": MODEL_NAME,
+        "model": model,
         "prompt": [questions.prompts[index] for index in indices],
         "max_tokens": limit,
         "n": decoding.samples,

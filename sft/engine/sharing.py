@@ -72,7 +72,7 @@ def _answer_parts(
     take: Callable[[], int],
     stands_for: int = 1,
 ) -> Share:
-    """The progress bar counts an answer as `stands_for`, for those of the engines that it cannot see."""
+    """Progress counts an answer as `stands_for`, for those of the engines that it cannot see."""
     allow_connections()
     pulse = Pulse()
     events: queue.SimpleQueue[tuple[int, Share | Exception | None]] = queue.SimpleQueue()
@@ -86,8 +86,8 @@ def _answer_parts(
         except Exception as error:
             events.put((number, error))
 
-    more = True
-    with questions.progress_bar() as bar:
+    more, untold = True, questions.first_answers()[-1]
+    with questions.progress() as on_answer:
         while more or owed:
             if more and (not owed or sum(owed.values()) < most):
                 if more := (number := take()) < len(parts):
@@ -100,7 +100,9 @@ def _answer_parts(
                 raise event
             if event is None:
                 owed[number] -= 1
-                bar.update(min(stands_for, bar.total - bar.n))
+                for _ in range(min(stands_for, untold)):
+                    on_answer()
+                    untold -= 1
             else:
                 share |= event
                 del owed[number]

@@ -33,7 +33,9 @@ _BUCKETS_AT_ONCE = 4
 """One is being filled, one waits, one is being handed over, and that one has a copy that the engine reads."""
 
 
-def size_alone(model: Footprint, exam: Exam, gpu: Gpu | None, spread: int, config: Any, samples: int) -> EngineSize:
+def size_alone(
+    model: Footprint, exam: Exam, gpu: Gpu | None, spread: int, config: Any, samples: int, test: Exam | None = None
+) -> EngineSize:
     """An engine that is `spread` over GPUs like this one, and has all that is free there."""
     part = replace(
         model,
@@ -44,13 +46,14 @@ def size_alone(model: Footprint, exam: Exam, gpu: Gpu | None, spread: int, confi
         cache_per_token=model.cache_per_token // min(spread, attention_heads(config)[1]),
     )
     try:
-        return replace(plan_swap("park_nothing", part, exam, gpu, 0, samples=samples).engine, tensor_parallel=spread)
+        plan = plan_swap("park_nothing", part, exam, gpu, 0, test=test, samples=samples)
     except InputError:
         assert gpu
         raise InputError(
             f"vLLM's {model.engine_weights / GIB:.1f} GiB of weights and its cache do not fit in {spread} x "
             f"{gpu.ours / GIB:.1f} GiB. Spread it over more GPUs, free them, or lower --max_new_tokens."
         ) from None
+    return replace(plan.engine, tensor_parallel=spread)
 
 
 class Replicated:
