@@ -5,8 +5,8 @@ IMAGE ?= sft-trainer
 GPUS ?= all
 SEED ?= 0
 
-.PHONY: help demo test test-faults test-gpu test-browser test-install test-docker lint bench install-vllm lock
-.PHONY: build-amd64 build-arm64 manifest train
+.PHONY: help demo test test-faults test-gpu test-browser test-install test-docker test-slurm lint bench install-vllm lock
+.PHONY: build-amd64 build-arm64 build-vllm manifest train
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -45,11 +45,14 @@ test-install: .venv/.installed ## Install from a wheel and from a git URL, and t
 test-docker: .venv/.installed ## Build the image and test siblings; run it as `.ci/with-docker make test-docker`
 	DOCKER='$(DOCKER)' .venv/bin/pytest -m docker
 
+test-slurm: .venv/.installed ## Submit, pre-empt and resume jobs; run it as `.ci/with-slurm make test-slurm`
+	.venv/bin/pytest -m slurm
+
 lint: .venv/.installed ## Run ruff, mypy and, where it is installed, hadolint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	[ ! -e .venv/bin/hadolint ] || .venv/bin/hadolint Dockerfile.amd64 Dockerfile.arm64
+	[ ! -e .venv/bin/hadolint ] || .venv/bin/hadolint Dockerfile.*
 
 bench: .venv-vllm/.installed ## Run the GPU benchmarks beside their baselines: make bench GSM8K=FOLDER
 	$(if $(GSM8K),,$(error Name the folder with GSM8K's train.jsonl and test.jsonl, as in GSM8K=FOLDER))
@@ -66,10 +69,13 @@ NATIVE = $(if $(filter aarch64 arm64,$(shell uname -m)),arm64,amd64)
 
 build-amd64: ## Build the trainer image for x86-64; BUILD_FLAGS go to `docker build`
 build-arm64: ## Build the trainer image for arm64, such as the GH200
-build-amd64 build-arm64: export DOCKER_BUILDKIT = 1
+build-amd64 build-arm64 build-vllm: export DOCKER_BUILDKIT = 1
 build-amd64 build-arm64: build-%:
 	$(DOCKER) build --platform linux/$* --file Dockerfile.$* --tag $(IMAGE):$* \
 		$(if $(filter $*,$(NATIVE)),--tag $(IMAGE):latest) $(value BUILD_FLAGS) .
+
+build-vllm: ## Build an image that holds vLLM too, for Slurm, on this machine's architecture
+	$(DOCKER) build --file Dockerfile.vllm --tag $(IMAGE):vllm $(value BUILD_FLAGS) .
 
 manifest: ## Push both built images, and join them as IMAGE:latest; needs IMAGE=REGISTRY/NAME
 	$(if $(findstring /,$(IMAGE)),,$(error Name the repository to push to, as in IMAGE=REGISTRY/NAME))
@@ -102,4 +108,4 @@ lock: .venv/.installed ## Refresh the lock files and, where a registry answers, 
 		--output-file locks/vllm.txt
 	locks/compile-image amd64 x86_64 $(COMPILE)
 	locks/compile-image arm64 aarch64 $(COMPILE)
-	.venv/bin/python locks/pin_images.py Dockerfile.amd64 Dockerfile.arm64 sft/engine/docker/images.py
+	.venv/bin/python locks/pin_images.py Dockerfile.* sft/engine/docker/images.py

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import FrameType
@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import fire
 
 from sft.batch.output import DiskError
-from sft.errors import EngineError, InputError, Terminated, TrainingError, suggestion
+from sft.errors import EngineError, InputError, Terminated, TrainingError, UploadError, suggestion
 from sft.settings import Settings, resolve
 from sft.settings.base import Group
 from sft.settings.chat import ChatSettings
@@ -27,6 +27,7 @@ from sft.settings.inspect import InspectSettings
 from sft.settings.report import ReportSettings
 from sft.settings.score import ScoreSettings
 from sft.settings.serve import ServeSettings
+from sft.settings.slurm import JOBS, SlurmSettings
 
 
 @dataclass(frozen=True)
@@ -56,32 +57,41 @@ COMMANDS = {
     "serve": Command("Serve a model by OpenAI's API, until it is stopped.", ServeSettings),
     "chat": Command("Talk to that server, or to any other with OpenAI's API.", ChatSettings),
     "export": Command("Write a run's best model as one to ship: merged, AWQ or GGUF.", ExportSettings, "run"),
+    "slurm": Command(
+        "Submit train, generate or serve, with its flags, as a Slurm job.", SlurmSettings, "command", True
+    ),
     "doctor": Command("Check this machine, and with train's flags check it against that run.", DoctorSettings),
 }
 _MAY_STAND_BARE = {"lora", "qlora"}
+_HOLD_FLAGS = {"vllm", "sbatch"}
 _FLAG = re.compile(r"--[A-Za-z][\w-]*(=|$)")
 
 
-def main() -> NoReturn:
+def main(work: Callable[[Sequence[str]], int] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(run(sys.argv[1:], work))
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], work: Callable[[Sequence[str]], int] | None = None) -> int:
+    """`work` takes the place of the commands, and has its faults reported as theirs are."""
     try:
-        name, flags = _split_command(arguments)
-        if not arguments or {"-h", "--help"} & set(flags):
-            print(_help(name))
-            return 0
-        settings = resolve(COMMANDS[name].settings, _given(name, flags))
-        return int(import_module(f"sft.commands.{name}").run(settings))
-    except (InputError, EngineError, TrainingError, DiskError) as error:
+        return (work or _run_command)(arguments)
+    except (InputError, EngineError, TrainingError, DiskError, UploadError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Terminated:
         return 128 + signal.SIGTERM
+
+
+def _run_command(arguments: Sequence[str]) -> int:
+    name, flags = _split_command(arguments)
+    if not arguments or {"-h", "--help"} & set(flags):
+        print(_help(next((word for word in flags if word in JOBS), name) if name == "slurm" else name))
+        return 0
+    settings = resolve(COMMANDS[name].settings, given_flags(name, flags))
+    return int(import_module(f"sft.commands.{name}").run(settings))
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
@@ -96,11 +106,14 @@ def _split_command(arguments: Sequence[str]) -> tuple[str, Sequence[str]]:
     return arguments[0], arguments[1:]
 
 
-def _given(name: str, words: Sequence[str]) -> dict[str, Any]:
+def given_flags(name: str, words: Sequence[str]) -> dict[str, Any]:
     command = COMMANDS[name]
+    words, job = _split_job(words) if name == "slurm" else (words, [])
     pairs, operands = _paired(words, command.settings)
-    if surplus := operands[len(operands) if command.takes_several else int(bool(command.operand)) :]:
+    room = 0 if job else len(operands) if command.takes_several else int(bool(command.operand))
+    if surplus := operands[room:]:
         raise InputError(f"Unexpected {surplus[0]!r}. Flags start with --, and a value with spaces needs quotes.")
+    operands += job
     given: dict[str, Any] = _parse(pairs)
     if command.operand:
         if command.operand in given or (not operands and command.settings.model_fields[command.operand].is_required()):
@@ -108,6 +121,14 @@ def _given(name: str, words: Sequence[str]) -> dict[str, Any]:
         if operands:
             given[command.operand] = operands if command.takes_several else operands[0]
     return given
+
+
+def _split_job(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The flags of `slurm` itself, and the command that it submits."""
+    start = next((at for at, word in enumerate(words) if word in JOBS), None)
+    if start is None:
+        raise InputError(f"Use it as: sft slurm [--flag VALUE ...] {'|'.join(JOBS)} --flag VALUE ...")
+    return words[:start], words[start:]
 
 
 def _parse(pairs: list[str]) -> dict[str, str]:
@@ -140,7 +161,7 @@ def _paired(words: Sequence[str], kind: type[Group]) -> tuple[list[str], list[st
             raise InputError(f"--{name} is given twice. Keep one.")
         if equals:
             values[name] = value
-        elif rest and (name == "vllm" or not _FLAG.match(rest[0])):
+        elif rest and (name in _HOLD_FLAGS or not _FLAG.match(rest[0])):
             values[name] = rest.pop(0)
         elif name in _MAY_STAND_BARE or (field.annotation is bool if field else name != "config"):
             values[name] = "true"

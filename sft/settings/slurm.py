@@ -1,0 +1,67 @@
+import re
+import shlex
+from typing import Any, Self
+
+from pydantic import field_validator, model_validator
+
+from sft.settings.base import Group, Location
+
+JOBS = ("train", "generate", "serve")
+
+_REFUSED = {
+    r"--export.*": "the job gets your whole environment, so set variables there",
+    r"--wrap(=.*)?": "sft writes the script",
+    r"--array(=.*)?|-a.*": "its tasks would all write to one place. Submit each on its own",
+    r"--ntasks.*|-n.*": "sft runs one task a node. Use --nodes, and --gpus after the command",
+}
+
+
+class SlurmSettings(Group):
+    """Slurm"""
+
+    command: tuple[str, ...]
+    """train, generate or serve, and then its own flags. The flags below come before it."""
+
+    sbatch: tuple[str, ...] = ()
+    """Options for sbatch, such as '--nodes 2 --partition gpu --time 4:00:00 --cpus-per-task 16 --mem 128G'."""
+
+    image: Location | None = None
+    """Run in the image of `make build-vllm`: a .sif file by Apptainer, and any other file or name by pyxis.
+    Default: run in this Python, which the nodes must see."""
+
+    mounts: tuple[Location, ...] = ()
+    """More folders for the image to see, with commas between them. It already sees the working folder, the model
+    cache, and those that the command's flags name."""
+
+    download: bool = False
+    """First fetch the Hub's model and datasets into the cache, HF_HOME. The job then needs no network."""
+
+    dry_run: bool = False
+    """Print the batch script, and neither download nor submit."""
+
+    @field_validator("sbatch", mode="before")
+    @classmethod
+    def _are_options(cls, value: Any) -> Any:
+        if not isinstance(value, str | list | tuple):
+            return value
+        words = shlex.split(value) if isinstance(value, str) else [str(word) for word in value]
+        for before, word in zip(["", *words], words, strict=False):
+            if not (word.startswith("-") or (before.startswith("-") and "=" not in before)):
+                raise ValueError(f"{word!r} belongs to no option. Give options such as '--partition gpu --time 60'")
+            if not word.isprintable():
+                raise ValueError("a batch script cannot hold an option with a line break or the like. Remove it")
+            for pattern, remedy in _REFUSED.items():
+                if re.fullmatch(pattern, word):
+                    raise ValueError(f"{word.partition('=')[0]} cannot be used: {remedy}")
+        return words
+
+    @field_validator("mounts", mode="before")
+    @classmethod
+    def _commas_or_a_list(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _mounts_need_an_image(self) -> Self:
+        if self.mounts and not self.image:
+            raise ValueError("--mounts does nothing alone. Add --image.")
+        return self

@@ -1,0 +1,79 @@
+"""The command that a job runs, checked before it can spend a day in the queue."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sft.commands.results import writable
+from sft.data.sources import is_on_the_hub
+from sft.errors import InputError
+from sft.run.folder import RunFolder
+from sft.settings import Settings, resolve
+from sft.settings.api_key import API_KEY, api_key, is_loopback
+from sft.settings.generate import GenerateSettings
+from sft.settings.serve import ServeSettings
+
+_KINDS = {"train": Settings, "generate": GenerateSettings, "serve": ServeSettings}
+_ON_A_NODE = {"host": "0.0.0.0", "port": "0"}
+_MAY_NAME_FILES = ("config", "chat_template", "rubric", "grammar", "json_schema")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    flags: Mapping[str, str]
+    settings: Settings | GenerateSettings | ServeSettings
+
+    @classmethod
+    def of(cls, name: str, typed: Mapping[str, str]) -> "Job":
+        kind: Any = _KINDS[name]
+        asked = resolve(kind, typed)
+        if asked.engine == "docker" or asked.vllm_image:
+            raise InputError("Slurm cannot govern a Docker container. Remove --engine docker and --vllm_image.")
+        flags = dict(typed)
+        if asked.engine == "auto":
+            flags["engine"] = "process"
+        if name == "serve":
+            flags |= {flag: value for flag, value in _ON_A_NODE.items() if flag not in asked.model_fields_set}
+        return cls(name, flags, resolve(kind, flags))
+
+    @property
+    def words(self) -> list[str]:
+        return [self.name, *(f"--{flag}={value}" for flag, value in self.flags.items())]
+
+    @property
+    def datasets(self) -> list[str]:
+        if isinstance(settings := self.settings, Settings):
+            return list(filter(None, [settings.dataset, *settings.evaluation_sets.values(), settings.test_dataset]))
+        return [settings.dataset] if isinstance(settings, GenerateSettings) else []
+
+    @property
+    def result(self) -> Path | None:
+        if isinstance(self.settings, Settings):
+            return self.settings.run_path
+        return Path(self.settings.output).absolute() if isinstance(self.settings, GenerateSettings) else None
+
+    def inputs(self) -> list[Path]:
+        """The files and folders that its flags name."""
+        names = [self.settings.model, *(self.flags.get(flag) for flag in _MAY_NAME_FILES), self.settings.chat_template]
+        names += [*self.datasets, *(source.partition("::")[0] for source in self.datasets)]
+        if isinstance(self.settings, Settings):
+            names += [spec.rpartition(":")[0] for spec in self.settings.scorers]
+        return [Path(path) for name in names if name and os.path.exists(path := os.path.expanduser(name))]  # noqa: PTH110, PTH111
+
+    def refuse_if_unable(self) -> None:
+        if isinstance(self.settings, Settings):
+            RunFolder(self.settings.run_path).refuse_if_foreign()
+        elif isinstance(self.settings, GenerateSettings):
+            writable(self.settings.output)
+        elif not (api_key() or is_loopback(self.settings.host)):
+            raise InputError(f"The whole cluster could reach this server. Put a key in {API_KEY}.")
+
+    def refuse_missing_inputs(self) -> None:
+        if (model := self.settings.model).startswith((".", "/")) and not Path(model).is_dir():
+            raise InputError(f"--model {model} is not a folder. Name a model's folder or a Hub id.")
+        for source in self.datasets:
+            if not (is_on_the_hub(source) or Path(source).exists() or Path(source.partition("::")[0]).exists()):
+                raise InputError(f"There is no file {Path(source).absolute()}. Check the path.")
