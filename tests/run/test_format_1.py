@@ -1,0 +1,110 @@
+"""Run folders that an earlier release wrote. If a test here fails, change the code and not the fixture."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from sft import cli
+from sft.run.evaluation import AnsweredRow, Evaluation
+from sft.run.training_log import read_steps
+from tests.support import tiny
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "tests/fixtures/format-1"
+
+
+@pytest.fixture
+def sft(tmp_path, monkeypatch, capsys):
+    """Runs a command in a copy of the fixture, and returns its stdout."""
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+
+    def run(command):
+        capsys.readouterr()
+        status, output = cli.run(command.split()), capsys.readouterr()
+        assert status == 0, output.err
+        return output.out
+
+    return run
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+BEST = read(FIXTURE / "finished/run.json")["best_step"]
+SCORED = tiny.evaluation(FIXTURE / "finished", BEST)
+
+
+def test_it_is_small_and_names_no_machine():
+    files = [path.read_bytes() for path in FIXTURE.rglob("*") if path.is_file()]
+    assert sum(map(len, files)) < 600_000
+    assert not any(re.search(rb"/(tmp|home|root|work|usr|opt|var)\w*/", content) for content in files)
+
+
+def test_its_runs_are_reported(sft):
+    Path("finished/report.html").unlink()
+    assert "colour of coal" in Path(sft("report finished").strip()).read_text()
+    both = Path(sft("report finished interrupted").strip()).read_text()
+    assert '"finished"' in both and '"interrupted"' in both
+
+
+def test_its_answers_score_as_they_did(sft):
+    for path in [*Path().glob("*/eval_steps/*.json"), Path("finished/test.json")]:
+        assert json.loads(sft(f"score {path}")) == pytest.approx(read(path)["metrics"])
+
+
+@pytest.mark.parametrize("model", [f"finished/checkpoint-{BEST}", "finished/best", "interrupted/checkpoint-20"])
+def test_its_models_answer_as_they_did(sft, caplog, model):
+    then = SCORED if model.startswith("finished") else tiny.evaluation("interrupted", 20)
+    sft(f"eval --model {model} --output now.json")
+    now = read("now.json")
+    assert (now["predictions"], now["reference"]) == (then["predictions"], then["reference"])
+    assert now["metrics"] == pytest.approx(then["metrics"], abs=1e-4)
+    assert now["checksum"] == then["checksum"] or model == f"finished/checkpoint-{BEST}"  # A merge may round apart.
+    assert "not the rows" not in caplog.text
+
+
+@pytest.mark.parametrize("model", ["finished", f"finished/checkpoint-{BEST}"])
+def test_it_generates(sft, model):
+    sft(f"generate --model {model} --dataset test.jsonl --max_new_tokens 4 --output answers.jsonl")
+    answers = [json.loads(line)["answer"] for line in Path("answers.jsonl").read_text().splitlines()]
+    assert answers == read("finished/test.json")["predictions"] and any(answers)
+
+
+def test_the_finished_run_is_known_as_finished_and_gives_its_best_again(sft):
+    assert "Test set" in sft("--config finished.yaml --output_dir finished")
+    assert read("finished/run.json") == read(FIXTURE / "finished/run.json")
+    shutil.rmtree("finished/best")
+    sft("eval finished")
+    torch.testing.assert_close(tiny.saved_weights("finished/best"), tiny.saved_weights(FIXTURE / "finished/best"))
+
+
+def test_the_interrupted_run_ends_as_an_unbroken_one(sft, caplog):
+    taken = read_steps(Path("interrupted/logs/training.jsonl"))
+    for name in ("interrupted", "unbroken"):
+        sft(f"--config interrupted.yaml --output_dir {name}")
+    assert f"Resuming from step {len(taken)}." in caplog.text and not list(Path().glob("*/set-aside-*"))
+    assert read_steps(Path("interrupted/logs/training.jsonl"))[: len(taken)] == taken
+    assert read("interrupted/run.json")["status"] == "finished"
+    # The first steps were taken on another machine. A lost optimizer state would move weights by about 0.01.
+    ends = [tiny.saved_weights(f"{name}/checkpoint-40") for name in ("interrupted", "unbroken")]
+    torch.testing.assert_close(*ends, atol=1e-3, rtol=0)
+    assert tiny.saved_weights("interrupted/best")
+
+
+def test_what_is_written_today_has_format_1s_keys_and_each_is_documented(sft):
+    def keys(run):
+        record, evaluation = read(run / "run.json"), read(run / "test.json")
+        step = read_steps(run / "logs/training.jsonl")[0]
+        return {*record, *record["revisions"], *evaluation, *evaluation["decoding"], *evaluation["rows"][0], *step}
+
+    sft("--config finished.yaml --output_dir today --max_steps 1")
+    today, manual = keys(Path("today")), (ROOT / "docs/run-folder.md").read_text()
+    assert today >= keys(FIXTURE / "finished") | {*Evaluation.model_fields, *AnsweredRow.model_fields}
+    assert not [key for key in today if f"`{key}`" not in manual]
+    names = {re.sub(r"-\d+", "-", path.name) for path in Path("today").glob("[!.]*")}
+    assert not [name for name in names if f"| `{name}" not in manual]
