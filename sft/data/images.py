@@ -4,12 +4,14 @@ import base64
 import hashlib
 import io
 import re
+import struct
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import unquote
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sft.data.findings import BAD_IMAGE, Fault
 from sft.data.records import Record
@@ -17,6 +19,9 @@ from sft.data.rows import Message, parts_of
 
 LARGEST_IMAGE = 64 << 20
 _MARK = "<image>"
+_BARE_BASE64 = ("iVBORw0KGgo", "/9j/")
+"""How a PNG and a JPEG begin."""
+_URL = re.compile(r"(?i)(https?://)(?:[^/]*@)?([^?#]*)")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
@@ -53,15 +58,17 @@ def _checked(source: Any, record: Record) -> dict[str, Any]:
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path") or source.get("url")
     embedded = isinstance(source, bytes) or str(source).startswith("data:")
-    name = "an embedded image" if embedded else f"the image {source!r:.200}"
+    url = _URL.match(source) if isinstance(source, str) else None  # Its password and query may be secrets.
+    name = "an embedded image" if embedded else f"the image {url[1] + url[2] if url else source!r:.200}"
     try:
         path = None if embedded else _path(source, record)
         content = path.read_bytes() if path else _decoded(source)
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             image.load()  # `verify` would pass a JPEG that is cut short.
+            _refuse_doubtful(image)
     except UnidentifiedImageError:
         raise Fault(BAD_IMAGE, record.where, f"has {name}, which is none of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, TypeError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
         raise Fault(BAD_IMAGE, record.where, f"has {name} ({error})") from None
     digest = hashlib.sha256(content).hexdigest()
     if path is None:
@@ -70,11 +77,24 @@ def _checked(source: Any, record: Record) -> dict[str, Any]:
     return {"type": "image", "path": str(path), "sha256": digest}
 
 
+def _refuse_doubtful(image: Image.Image) -> None:
+    if image.mode in ("I", "F"):  # Converting would clip nearly every pixel to white or black.
+        raise ValueError("its signed or 32-bit pixels have no known range; save it with 8 or 16 bits")
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except (SyntaxError, ValueError, TypeError, AttributeError, struct.error):
+        raise ValueError("its EXIF data is damaged; save it upright and without any") from None
+
+
 def _path(source: Any, record: Record) -> Path:
-    if not isinstance(source, str) or re.match("https?://", source):
+    if not isinstance(source, str) or _URL.match(source):
         raise ValueError("give a path or a data URL; nothing is downloaded")
+    if source.startswith(_BARE_BASE64):
+        raise ValueError("base64 needs data:image/png;base64, or the like before it")
+    name = source.strip()
+    name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
     # A list made on Windows has its separators.
-    path = ((record.folder or Path()) / source.strip().removeprefix("file://").replace("\\", "/")).absolute()
+    path = ((record.folder or Path()) / name.replace("\\", "/")).absolute()
     if not path.is_file():
         raise ValueError(f"there is no file {str(path)!r}")
     if path.stat().st_size > LARGEST_IMAGE:
