@@ -17,8 +17,27 @@ _OUR_NAMES = {
     "stop": "stop",
 }
 _READ_ELSEWHERE = {"messages", "prompt", "tools", "functions", "chat_template_kwargs", "seed", "response_format"}
-_NO_BEARING = {"model", "user", "metadata", "store", "stream"}
-_IDLE = {"frequency_penalty": 0, "presence_penalty": 0, "logprobs": False, "echo": False, "tool_choice": "auto"}
+_NO_BEARING = {
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "stream",
+    "stream_options",
+    "service_tier",
+    "prompt_cache_key",
+    "safety_identifier",
+}
+_IDLE = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logprobs": False,
+    "echo": False,
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "logit_bias": {},
+    "top_logprobs": 0,
+}
 """Options that we lack, at the values that ask for nothing."""
 _FREE = {"json_schema": None, "regex": None, "choices": (), "grammar": None}
 
@@ -26,7 +45,7 @@ _FREE = {"json_schema": None, "regex": None, "choices": (), "grammar": None}
 def decoding_of(body: Mapping[str, Any], flags: DecodingSettings, where: str) -> DecodingSettings:
     """The request's options over the flags. One that cannot be honoured is refused."""
     given = {name: value for name, value in body.items() if value is not None}
-    for name in given.keys() - _OUR_NAMES.keys() - _READ_ELSEWHERE - _NO_BEARING:
+    for name in sorted(given.keys() - _OUR_NAMES.keys() - _READ_ELSEWHERE - _NO_BEARING):
         if given[name] != _IDLE.get(name):
             raise InputError(f"{where} sets {name!r:.60}, which sft cannot honour. Remove it.")
     if not isinstance(given.get("seed", 0), int):

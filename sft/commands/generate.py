@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from sft.batch.output import claimed, note_of
@@ -25,11 +26,12 @@ _NO_BEARING = {
     *("trust_remote_code", "chat_template"),
 }
 """A job may be finished with other values of these. The model's revision covers the template."""
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
 def run(settings: GenerateSettings, share: tuple[int, int] = (0, 1)) -> int:
     """`share` is which of how many equal stretches of the rows to answer. Each row keeps its number and its seed."""
-    path = writable(settings.output)
+    path = _output(settings)
     with progress_on_stderr():
         settings = as_trained(settings)
         part = _part(settings)
@@ -68,6 +70,17 @@ def generate(settings: AnswerSettings, prompts: Iterable[Any]) -> list[dict[str,
 
     with progress_on_stderr(), Job(as_trained(settings), records[0]).lines(records, 0, len(records)) as lines:
         return list(lines)
+
+
+def _output(settings: GenerateSettings) -> Path:
+    path = writable(settings.output)
+    if settings.output == "-" or path.suffix.lower() in _TABLES:
+        raise InputError(
+            f"--output {settings.output}: the answers go to a JSON Lines file. Name one, such as out.jsonl."
+        )
+    if path.resolve() == Path(settings.dataset.partition("::")[0]).resolve():
+        raise InputError("--output is the file of prompts. Name another.")
+    return path
 
 
 def _part(settings: GenerateSettings) -> Part:

@@ -2,12 +2,15 @@
 
 import json
 import logging
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from sft.engine.docker.siblings import Siblings
+from sft.engine.replicas import Replicas
 from sft.engine.server import Launch
+from sft.engine.vllm import Vllm
 from sft.errors import EngineError, InputError
 from tests.support import tiny
 from tests.support.fake_docker import IMAGE
@@ -137,3 +140,15 @@ def test_weights_are_mounted_read_only_where_a_volume_holds_them_and_else_copied
     assert str((exchange / "model/a.safetensors").readlink()) == f"{mount['Target']}/123"
     assert (exchange / "model/b.safetensors").read_text() == "b" and not (exchange / "model/b.safetensors").is_symlink()
     assert "VLLM_SERVER_DEV_MODE=0" in request["Env"]
+
+
+def test_replicas_get_their_own_containers_folders_and_gpus(fake_docker, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda number: SimpleNamespace(uuid=f"of-{number}"))
+    (tmp_path / "model").mkdir()
+    start = partial(Vllm, Siblings(IMAGE), stall_timeout=1, wait=False)
+    Replicas(start, Launch(tmp_path, [], tmp_path / "vllm.log", []), [[0, 1], [2, 3]]).stop()
+    hosts = [request["HostConfig"] for request in fake_docker.created if "serve" in request["Cmd"]]
+    assert [(host["Mounts"][0]["Source"], host["DeviceRequests"][0]["DeviceIDs"]) for host in hosts] == [
+        (str(tmp_path / "replica-0"), ["GPU-of-0", "GPU-of-1"]),
+        (str(tmp_path / "replica-1"), ["GPU-of-2", "GPU-of-3"]),
+    ]

@@ -1,4 +1,5 @@
 import socket
+from contextlib import ExitStack
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -67,3 +68,15 @@ def test_an_answer_streams_and_vllm_sees_its_client_leave(gateway, engine):
             assert response.readline() == b"data: first\n"
         client.close()
         assert line.recv(1) == b""
+
+
+def test_a_request_goes_to_the_replica_with_the_fewest_open():
+    with ExitStack() as cleanup:
+        gateway = cleanup.enter_context(listening("127.0.0.1", 0, None))
+        gateway.engines = [Path("a.sock"), Path("b.sock")]
+        for path in gateway.engines:
+            cleanup.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
+        assert cleanup.enter_context(gateway.connection()).getpeername() == "a.sock"
+        for _ in range(2):
+            with gateway.connection() as engine:
+                assert engine.getpeername() == "b.sock"

@@ -86,7 +86,7 @@ def test_a_row_that_fails_carries_its_error_and_the_rest_go_on(generate, standal
 def test_batch_requests_keep_their_own_options(generate, standalone):
     enum = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["yes"]}}}
     rows = [
-        request("short", max_completion_tokens=1, frequency_penalty=0),
+        request("short", max_completion_tokens=1, frequency_penalty=0, logit_bias={}, parallel_tool_calls=True),
         request("raw", "/v1/completions", "ping"),
         request("a", temperature=1, seed=5, n=2),
         request("b", temperature=1, seed=5, n=2),
@@ -181,6 +181,9 @@ def test_a_file_that_is_not_this_jobs_is_never_touched(generate, capsys):
     ("rows", "flags", "word"),
     [
         ([{"words": "ping"}], {}, "--prompt_key"),
+        ([{"prompt": "ping"}], {"output": "-"}, "JSON Lines"),
+        ([{"prompt": "ping"}], {"output": "answers.CSV"}, "JSON Lines"),
+        ([{"prompt": "ping"}], {"output": "./rows.jsonl"}, "the file of prompts"),
         ([{"prompt": "ping"}], {"vllm": "--port 1"}, "--port"),
         ([{"prompt": "ping"}], {"raw": True, "system": "Hi"}, "--raw"),
         ([{"prompt": "ping"}], {"engine": "transformers", "regex": "a"}, "need vLLM"),
