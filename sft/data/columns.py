@@ -100,7 +100,7 @@ def holds_turns(column: str, value: Any) -> bool:
     if isinstance(value, str):
         return column.strip().lower() in CHATS and value.lstrip().startswith("[")
     turns = value if isinstance(value, list) else [value]
-    return any(is_turn(turn) for turn in turns)
+    return not turns or any(is_turn(turn) for turn in turns)
 
 
 def _is_answered(cells: Cells, column: str) -> bool:

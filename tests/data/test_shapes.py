@@ -140,3 +140,10 @@ def test_a_bad_image_is_named_with_its_row(tmp_path, columns, message):
     (tmp_path / "short.png").write_bytes(drawn("red")[:-60])
     with pytest.raises(Fault, match=f"d.json, row 1 has .*{message}"):
         made({"prompt": "Colour?", "res": "red"} | columns, tmp_path)
+
+
+@pytest.mark.parametrize("answers", [True, False])
+@pytest.mark.parametrize("column", ["messages", "prompt"])
+def test_no_turns_are_an_empty_prompt_and_not_two_brackets(column, answers):
+    with pytest.raises(Fault, match="empty prompt"):
+        made({column: [], "res": "4"}, answers=answers)
