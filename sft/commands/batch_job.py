@@ -48,7 +48,7 @@ class Job:
         """The lines of all but the first `done` records."""
         settings, flags = self._settings, Decoding.of(self._settings, self._settings.seed)
         with ExitStack() as cleanup:
-            if place := choose_place(settings.placement):
+            if place := choose_place(settings):
                 renderer = self._prompter.renderer(settings.raw)
                 vllm = cleanup.enter_context(hosted(settings, self._model, renderer, place, FLAGS))
                 context = min(vllm.each(Standalone.context))

@@ -28,7 +28,7 @@ def grading(settings: Settings, rows: Sequence[Row], function: ScoreFunction | N
 
 def rehearsed(settings: Settings, rows: Sequence[Row], metric: str, function: ScoreFunction | None = None) -> Scorer:
     scorer = Scorer(function, metric) if function else load_scorer(settings, metric)
-    return scorer.rehearse([], attempts=[Attempt.perfect(row, settings.samples, settings.eval_loss) for row in rows])
+    return scorer.rehearse(attempts=[Attempt.perfect(row, settings.samples, settings.eval_loss) for row in rows])
 
 
 def examiner_for(

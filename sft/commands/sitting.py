@@ -13,19 +13,20 @@ from sft.commands.grading import examiner_for
 from sft.commands.preparation import exam_for, renderer_for
 from sft.data.splits import Splits
 from sft.engine.places import choose_place
-from sft.engine.spread import first_gpus, tensor_parallel, warn_of_idle_gpus
+from sft.engine.spread import warn_of_idle_gpus
 from sft.errors import InputError
 from sft.run.folder import RunFolder
 from sft.run.selection import Selection
 from sft.scoring.scorer import Scorer
 from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
-from sft.training.evaluator import Evaluator, Examiner
+from sft.training.evaluator import Evaluator, Examiner, Respondent
 from sft.training.layer_by_layer import visit
 from sft.training.lending import swap_for
 from sft.training.memory import GIB, measure_gpu
 from sft.training.model import load_checkpoint, load_model, lora_config, training_device, training_dtype
-from sft.training.replicated import Replicated
+from sft.training.replicated import gpus_for_replicas
+from sft.training.respondents import engine_elsewhere
 from sft.training.weights import refuse_unmergeable
 
 _SMALL = 0.25
@@ -65,18 +66,17 @@ class Sitting:
         cls, settings: Settings, description: ModelDescription, splits: Splits, scorer: Scorer, quantized: bool = False
     ) -> "Sitting":
         place = choose_place(settings)
-        if place:  # Refused before the weights are read.
-            first_gpus(settings.gpus)
-            tensor_parallel(settings.tensor_parallel, settings.gpus, description.config, 0, None)
-        else:
+        if not place:
             warn_of_idle_gpus(settings)
+        elif not settings.engine_is_url:  # Refused before the weights are read.
+            gpus_for_replicas(settings, description.config)
         renderer = renderer_for(settings, description, splits)
         exam = exam_for(settings, description, renderer, splits)
         examiner = examiner_for(settings, exam, renderer, scorer, Selection(), place)
         model = load_model(description, training_dtype(), settings.trust_remote_code, quantized)
         if not quantized:
             refuse_unmergeable(model)
-            _move(model, beside_replicas=place is not None and settings.gpus > 1)
+            _move(model, beside_replicas=place is not None and (settings.gpus > 1 or settings.elsewhere))
         return cls(model, replace(examiner, reports_to=None), settings)
 
     def load(self, checkpoint: Path) -> None:
@@ -85,9 +85,12 @@ class Sitting:
     @contextmanager
     def evaluator(self, folder: RunFolder) -> Iterator[Evaluator]:
         """`folder` takes the engine's log and the files that it is handed."""
-        own = self.examiner
-        respondent = Replicated if self.settings.gpus > 1 else swap_for
-        vllm = respondent(self.model, own.renderer, own.exam, own.place, folder, self.settings) if own.place else None
+        own, settings = self.examiner, self.settings
+        vllm: Respondent | None = None
+        if own.place and (settings.gpus > 1 or settings.elsewhere):
+            vllm = engine_elsewhere(self.model, own, folder, self.model.dtype)
+        elif own.place:
+            vllm = swap_for(self.model, own.renderer, own.exam, own.place, folder, settings)
         with closing(Evaluator(self.model, own, vllm)) as evaluator:
             yield evaluator
 

@@ -1,5 +1,6 @@
 """The routes by which weights reach another process. Each turns buckets into parcels: JSON for the worker."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 from sft.engine.inside.checksum import Checksum
 from sft.engine.inside.cuda_ipc import SharedMemory
+from sft.engine.inside.link import Link
 from sft.engine.interface import Bucket
 from sft.errors import EngineError
 
@@ -53,11 +55,23 @@ def by_ipc(weights: Iterable[Bucket], cleanup: ExitStack) -> Iterator[Parcel]:
         yield {"handle": memory.handle, "size": memory.size, "tensors": layout}
 
 
+def by_link(weights: Iterable[Bucket], link: Link, name: str, timeout: float) -> Iterator[Parcel]:
+    """Each bucket as a broadcast, which is under way by the time the workers are told of it."""
+    for bucket in weights:
+        sending = link.broadcast([tensor.to(link.device).contiguous() for tensor in bucket.values()])
+        layout = [(key, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for key, tensor in bucket.items()]
+        yield {"link": name, "tensors": layout, "timeout": timeout}
+        try:
+            link.wait(sending, timeout)
+        except RuntimeError as error:
+            raise EngineError(f"The weights did not reach vLLM: {error}") from error
+
+
 def by_file(weights: Iterable[Bucket], exchange: Path) -> Iterator[Parcel]:
     """Each bucket as a file in the folder that both sides see."""
     exchange.mkdir(parents=True, exist_ok=True)
-    for number, bucket in enumerate(weights):
-        name = f"weights-{number}.safetensors"
+    for bucket in weights:
+        name = f"weights-{uuid.uuid4().hex}.safetensors"  # A network file system may remember a name's last file.
         write_bucket(bucket, exchange / name)
         yield {"file": name}
 

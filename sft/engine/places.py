@@ -1,6 +1,7 @@
 """From `--engine` to where vLLM runs."""
 
 import logging
+from typing import NoReturn
 
 import torch
 
@@ -8,23 +9,40 @@ from sft.engine.docker import daemon
 from sft.engine.docker.siblings import Siblings
 from sft.engine.docker.trainer import in_container
 from sft.engine.process import ChildProcesses
-from sft.engine.server import Place
+from sft.engine.server import Launch, Place
 from sft.errors import InputError
-from sft.settings import EngineSettings
+from sft.settings.engine import EngineSettings, VllmSettings
 
 logger = logging.getLogger(__name__)
 
 
-def choose_place(settings: EngineSettings, on_gpu: bool | None = None) -> Place | None:
+class AlreadyRunning:
+    """The place of a server that is given by URL."""
+
+    def start(self, launch: Launch) -> NoReturn:
+        raise InputError("This would start vLLM, so it takes no URL as --engine. Use --engine auto.")
+
+
+def choose_place(settings: VllmSettings, on_gpu: bool | None = None) -> Place | None:
     """None stands for the embedded engine."""
     on_gpu = torch.cuda.is_available() if on_gpu is None else on_gpu
+    if settings.engine_is_url:
+        _warn_of(settings, ["vllm", "swap", "engine_gpus", "tensor_parallel"], "vLLM is already running")
+        return AlreadyRunning()
+    _warn_of(settings, ["hand_over"], "--engine is not a URL")
+    if spare := isinstance(settings, EngineSettings) and settings.elsewhere:
+        _warn_of(settings, ["swap"], "vLLM has GPUs of its own")
     if settings.engine == "docker" or settings.vllm_image:
         return Siblings(settings.vllm_image)
-    if settings.engine == "transformers" or (settings.engine == "auto" and not on_gpu):
-        if settings.vllm or settings.swap != "auto":
-            logger.warning("--vllm and --swap do nothing here, because transformers answers and vLLM does not.")
+    if settings.engine == "transformers" or (settings.engine == "auto" and not on_gpu and not spare):
+        _warn_of(settings, ["vllm", "swap", "engine_gpus"], "transformers answers and vLLM does not")
         return None
     return ChildProcesses() if settings.engine == "process" else _sibling_or_child()
+
+
+def _warn_of(settings: VllmSettings, idle: list[str], reason: str) -> None:
+    for name in settings.model_dump(include=set(idle), exclude_defaults=True):
+        logger.warning("--%s does nothing here, because %s.", name, reason)
 
 
 def _sibling_or_child() -> Place:

@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 import torch
 
 from sft.engine.completions import is_refusal
+from sft.engine.inside.link import in_thread
 from sft.engine.interface import Answer, Bucket, Pulse, Questions
 from sft.engine.server import Launch
 from sft.engine.sharing import answer_all
@@ -73,7 +74,7 @@ class Replicas(Generic[E]):
 
     def stop(self) -> None:
         with self._lock:
-            self._stopping += [_in_thread(replica.engine.stop) for replica in self._live]
+            self._stopping += [in_thread(replica.engine.stop) for replica in self._live]
             self._live = []
         for stopping in self._stopping:
             stopping.result()
@@ -163,7 +164,7 @@ class Replicas(Generic[E]):
                 self._live, self.lost = [other for other in self._live if other is not replica], self.lost + 1
                 logger.warning("A replica is lost, and its work goes to the %d left: %s.", len(self._live), reason)
                 # That ends its other requests, which then go elsewhere too.
-                self._stopping.append(_in_thread(replica.engine.stop))
+                self._stopping.append(in_thread(replica.engine.stop))
 
 
 def _apart(launch: Launch, number: int) -> Launch:
@@ -192,18 +193,4 @@ def _act(replica: _Replica[E], action: Callable[[E], T]) -> Future[T]:
         with torch.cuda.device(replica.launch.gpus[0] if replica.launch.gpus else -1):
             return action(replica.engine)
 
-    return _in_thread(run)
-
-
-def _in_thread(function: Callable[[], T]) -> Future[T]:
-    """An executor would hold up the program's end for a thread that waits on a hung engine."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    return in_thread(run)

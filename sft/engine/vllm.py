@@ -1,6 +1,5 @@
-"""How we talk to vLLM, wherever it runs."""
+"""A vLLM of our own, wherever it runs."""
 
-import json
 import logging
 import re
 import shutil
@@ -9,31 +8,28 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import httpx2
-import openai
 import torch
 
 from sft.engine import handover, inside
-from sft.engine.completions import complete
+from sft.engine.control import Control
 from sft.engine.flags import image_flags
-from sft.engine.handover import Parcel
 from sft.engine.inside.checksum import Checksum
-from sft.engine.interface import Answer, Bucket, Questions
+from sft.engine.interface import Bucket
 from sft.engine.server import Launch, Place
-from sft.errors import EngineError, one_line
+from sft.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
 
-class Vllm:
+class Vllm(Control):
     """One life of a server: started when made, gone after `stop`."""
 
     def __init__(self, place: Place, launch: Launch, stall_timeout: float, wait: bool = True) -> None:
         """Without `wait`, call `wait_until_ready` before anything but `stop`."""
         self._launch = launch
-        self._stall_timeout = stall_timeout
         self.uses_ipc = False
         source, ignored = Path(inside.__file__).parent, shutil.ignore_patterns("__pycache__")
         shutil.copytree(source, launch.exchange / "sft_inside", ignore=ignored, dirs_exist_ok=True)
@@ -41,10 +37,10 @@ class Vllm:
         launch.log.touch()
         self._log_start = launch.log.stat().st_size
         for_images = image_flags(launch.exchange / "model")
-        self._has_images = bool(for_images)
         self._server = place.start(replace(launch, flags=[*for_images, *launch.flags]))
         transport = httpx2.HTTPTransport(uds=str(self._server.socket), limits=httpx2.Limits(max_connections=None))
-        self._http = httpx2.Client(transport=transport, base_url="http://vllm", trust_env=False)
+        http = httpx2.Client(transport=transport, base_url="http://vllm", trust_env=False)
+        super().__init__(http, launch.exchange, stall_timeout, has_images=bool(for_images))
         if wait:
             self.wait_until_ready()
 
@@ -75,14 +71,10 @@ class Vllm:
             return self._server.ipc_obstacle
         if not self._launch.gpus:
             return "there is no GPU"
-        probe = [{"probe": torch.arange(1 << 16, device="cuda") * (time.time_ns() % 1_000_003)}]
-        try:
-            with ExitStack() as cleanup:
-                replies = self._call("probe", parcel=next(handover.by_ipc(probe, cleanup)))
-        except RuntimeError as error:
-            return str(error)
-        self.uses_ipc = {reply["checksum"] for reply in replies} == {handover.checksum_of(probe)}
-        return None if self.uses_ipc else "a trial tensor arrived changed"
+        with ExitStack() as cleanup:
+            obstacle = self._try(lambda buckets: handover.by_ipc(buckets, cleanup), torch.device("cuda"))
+        self.uses_ipc = not obstacle
+        return obstacle
 
     def load(self, weights: Iterable[Bucket]) -> str:
         checksum = Checksum()
@@ -91,34 +83,6 @@ class Vllm:
             if self.uses_ipc:
                 return self.load_parcels(handover.by_ipc(buckets, cleanup), checksum)
             return self.load_parcels(handover.by_file(buckets, self._launch.exchange), checksum)
-
-    def load_parcels(self, parcels: Iterable[Parcel], sent: Checksum) -> str:
-        self._call("begin")
-        for parcel in parcels:
-            self._call("take", parcel=parcel)
-            if "file" in parcel:
-                (self._launch.exchange / parcel["file"]).unlink()
-        proofs, expected = self._call("finish"), sent.hexdigest()
-        if others := [proof.get("checksum") for proof in proofs if proof.get("checksum") != expected]:
-            raise EngineError(f"vLLM holds other weights than this step's ({others[0]} for {expected})")
-        if len(proofs) != (workers := proofs[0]["workers"]):
-            raise EngineError(f"only {len(proofs)} of vLLM's {workers} workers say which weights they hold")
-        if unloaded := sorted({name for proof in proofs for name in proof["unloaded"]}):
-            raise EngineError(f"{len(unloaded)} of vLLM's parameters are unloaded or NaN, such as {unloaded[0]}")
-        # What the last weights made of a shared prefix, or of an image, must not serve these.
-        self._post("/reset_prefix_cache")
-        if self._has_images:
-            self._post("/reset_encoder_cache")
-        return expected
-
-    def generate(self, questions: Questions) -> list[Answer]:
-        return self._complete(questions, self._stall_timeout)
-
-    def _complete(self, questions: Questions, stall_timeout: float) -> list[Answer]:
-        client = openai.OpenAI(
-            base_url="http://vllm/v1", api_key="unused", http_client=self._http, timeout=None, max_retries=0
-        )
-        return complete(client, questions, stall_timeout)
 
     def _poll_health(self) -> None:
         size, last_progress = self._log_start, time.monotonic()
@@ -131,32 +95,6 @@ class Vllm:
             if time.monotonic() - last_progress > self._stall_timeout:
                 raise self._failure(f"vLLM's start made no progress for {self._stall_timeout:g} s (--stall_timeout)")
         raise self._failure(f"vLLM exited with status {status} while starting")
-
-    def _call(self, action: str, **arguments: Any) -> list[dict[str, Any]]:
-        """Every worker's reply. A tensor-parallel engine has one worker a GPU."""
-        body = {"method": "sft_call", "args": [json.dumps({"do": action, **arguments})]}
-        response = self._post("/collective_rpc", json=body)
-        try:
-            first, *others = response.json()["results"]
-            replies = [first, *others]
-            error = next(filter(None, (reply.get("error") for reply in replies)), None)
-        except (ValueError, KeyError, AttributeError, TypeError):
-            error = f"its reply was {response.text!r:.200}"
-        if error:
-            raise EngineError(f"vLLM could not take the weights: {error}")
-        return replies
-
-    def _post(self, route: str, **options: Any) -> httpx2.Response:
-        return self._request("POST", route, **options)
-
-    def _request(self, method: str, route: str, **options: Any) -> httpx2.Response:
-        try:
-            response = self._http.request(method, route, timeout=self._stall_timeout, **options)
-        except httpx2.TransportError as error:
-            raise self._failure(f"vLLM did not answer {route} ({one_line(error)})") from error
-        if not response.is_success:
-            raise self._failure(f"vLLM answered {route} with status {response.status_code}")
-        return response
 
     def _failure(self, what: str) -> EngineError:
         with self._launch.log.open("rb") as log:

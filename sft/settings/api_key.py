@@ -2,10 +2,12 @@
 
 import ipaddress
 import os
+from urllib.parse import urlsplit
 
 from sft.errors import InputError
 
 API_KEY = "SFT_API_KEY"
+_NO_URL = "give a URL such as http://localhost:8000/v1"
 
 
 def api_key(variable: str = API_KEY) -> str | None:
@@ -13,6 +15,21 @@ def api_key(variable: str = API_KEY) -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{variable} holds a character that no key has. Set it again.")
     return key or None
+
+
+def url_without_secret(value: str, variable: str = API_KEY) -> str:
+    """A validator. Its messages never repeat the value."""
+    try:
+        url = urlsplit(value)
+        if "@" in value or url.query or url.fragment:
+            fault = f"it may be written down, so it takes no password or query. Put the key in {variable}"
+        elif url.scheme in ("http", "https") and url.hostname and url.port != 0 and value.isprintable():
+            return value
+        else:
+            fault = _NO_URL
+    except ValueError:
+        fault = _NO_URL
+    raise ValueError(fault)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,8 +1,6 @@
-from urllib.parse import urlsplit
-
 from pydantic import Field, PositiveInt, field_validator
 
-from sft.settings.api_key import API_KEY
+from sft.settings.api_key import url_without_secret
 from sft.settings.base import Group
 from sft.settings.serve import PORT
 
@@ -28,9 +26,4 @@ class ChatSettings(Group):
     @field_validator("url")
     @classmethod
     def _is_an_address(cls, value: str) -> str:
-        url = urlsplit(value)
-        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-            raise ValueError("give an address such as http://localhost:8000/v1")
-        if url.username or url.password or url.query:
-            raise ValueError(f"it takes no password or query. Put the key in {API_KEY}")
-        return value
+        return url_without_secret(value)

@@ -3,59 +3,57 @@ import shlex
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
+from sft.settings.api_key import url_without_secret
 from sft.settings.base import Group
 from sft.settings.config_file import flag_name, parse_yaml
 from sft.settings.gpus import GpuSettings
 
 SwapMode = Literal["park_nothing", "park_optimizer", "park_all", "cold"]
 
+_KINDS = ("auto", "docker", "process", "transformers")
 _OURS = {
     **dict.fromkeys(["host", "port", "uds", "api_key"], "the engine listens on a private socket"),
+    **dict.fromkeys(["config", "model", "served_model_name", "tokenizer"], "use --model"),
+    **dict.fromkeys(
+        ["dp", "pp", "tp", "data_parallel_size", "pipeline_parallel_size", "tensor_parallel_size"],
+        "use --gpus and --tensor_parallel",
+    ),
+    "trust_remote_code": "use --trust_remote_code",
+    "hf_token": "put tokens in HF_TOKEN, which is never written down",
+}
+_OURS_IN_TRAINING = {
     **dict.fromkeys(
         [
-            "config",
             "dtype",
             "generation_config",
             "hf_config_path",
             "hf_overrides",
             "load_format",
-            "model",
             "override_generation_config",
             "q",
             "quantization",
-            "served_model_name",
-            "tokenizer",
             "worker_extension_cls",
         ],
         "the engine must serve the model that is trained",
     ),
-    **dict.fromkeys(
-        ["dp", "pp", "tp", "data_parallel_size", "pipeline_parallel_size", "tensor_parallel_size"],
-        "the engine runs on the trainer's GPU",
-    ),
     "enable_sleep_mode": "use --swap",
     "gpu_memory_utilization": "size the cache with --kv-cache-memory-bytes",
     "max_model_len": "use --max_new_tokens",
-    "trust_remote_code": "use --trust_remote_code",
-    "hf_token": "put tokens in HF_TOKEN, which is never written down",
 }
 
 
-class EngineSettings(GpuSettings, Group):
+class VllmSettings(GpuSettings, Group):
     """Engine"""
 
-    engine: Literal["auto", "docker", "process", "transformers"] = "auto"
-    """What answers: vLLM in a sibling container (`docker`) or as a child `process`, or `transformers`. On a GPU,
-    `auto` is docker where its socket is there and otherwise process; without one it is transformers."""
+    engine: str = "auto"
+    """What answers: vLLM in a sibling container (`docker`) or as a child `process`, or `transformers`; for train
+    and eval also the URL of a running vLLM, with its key in SFT_API_KEY. `auto` is docker where its socket is
+    there and otherwise process; without a GPU it is transformers, if that can do the job."""
 
     vllm_image: str | None = Field(None, pattern=r"^\w[\w.:/@-]*$")
     """The sibling's image, which implies --engine docker. Default: the stock one that suits the driver."""
-
-    swap: Literal["auto"] | SwapMode = "auto"
-    """What leaves the GPU for vLLM: park_nothing, park_optimizer or park_all; or `cold`, which also starts
-    and stops vLLM at every evaluation. `auto` parks the least that fits."""
 
     vllm: tuple[str, ...] = ()
     """Flags for `vllm serve`, such as '--enforce-eager --max-num-seqs 256'."""
@@ -63,14 +61,29 @@ class EngineSettings(GpuSettings, Group):
     stall_timeout: PositiveFloat = 300
     """Seconds without any sign of progress after which the engine counts as hung."""
 
+    @property
+    def engine_is_url(self) -> bool:
+        return self.engine not in _KINDS
+
+    @classmethod
+    def _ours(cls) -> dict[str, str]:
+        """vLLM's flags that sft sets, each with what to do instead."""
+        return _OURS
+
+    @field_validator("engine")
+    @classmethod
+    def _is_a_kind_or_a_url(cls, value: str) -> str:
+        if value not in _KINDS and "://" not in value:
+            raise ValueError(f"give {', '.join(_KINDS)} or a URL such as http://localhost:8000")
+        return value if value in _KINDS else url_without_secret(value)
+
     @field_validator("vllm", mode="before")
     @classmethod
     def _flags_are_not_ours(cls, value: Any) -> Any:
         words = vllm_words(value)
-        for word in words:
-            name = flag_name(word.partition("=")[0].partition(".")[0]).removeprefix("no_")
-            if word.startswith("-") and name in _OURS:
-                raise ValueError(f"{word.partition('=')[0]} is set by sft; {_OURS[name]}")
+        for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
+            if remedy := cls._ours().get(flag_name(flag.partition(".")[0]).removeprefix("no_")):
+                raise ValueError(f"{flag} is set by sft; {remedy}")
         if words and not words[0].startswith("-"):
             raise ValueError("give flags as `vllm serve` takes them, such as '--max-num-seqs 256'")
         return words
@@ -80,6 +93,29 @@ class EngineSettings(GpuSettings, Group):
         if self.vllm_image and self.engine not in ("auto", "docker"):
             raise ValueError(f"--vllm_image does nothing with --engine {self.engine}. Remove one or the other.")
         return self
+
+
+class EngineSettings(VllmSettings, Group):
+    """Sharing with the engine"""
+
+    swap: Literal["auto"] | SwapMode = "auto"
+    """What leaves the GPU for vLLM: park_nothing, park_optimizer or park_all; or `cold`, which also starts
+    and stops vLLM at every evaluation. `auto` parks the least that fits."""
+
+    engine_gpus: NonNegativeInt = 0
+    """GPUs for vLLM alone, after those of --gpus. Nothing is swapped, and training does not wait for answers."""
+
+    hand_over: Literal["auto", "nccl", "folder"] = "auto"
+    """How weights reach an --engine URL: by `nccl`, or through the run's `folder`. `auto` tries both."""
+
+    @property
+    def elsewhere(self) -> bool:
+        """Whether vLLM answers without the trainer's GPUs."""
+        return self.engine_is_url or (self.engine_gpus > 0 and self.engine != "transformers")
+
+    @classmethod
+    def _ours(cls) -> dict[str, str]:
+        return super()._ours() | _OURS_IN_TRAINING
 
 
 def vllm_words(value: Any) -> list[str]:

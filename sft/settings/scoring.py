@@ -1,8 +1,8 @@
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from sft.settings.api_key import url_without_secret
 from sft.settings.base import Group, text_or_file
 
 JUDGE_KEY = "JUDGE_API_KEY"
@@ -41,13 +41,7 @@ class ScoringSettings(Group):
     @field_validator("judge_url")
     @classmethod
     def _holds_no_secret(cls, value: str | None) -> str | None:
-        if value is not None:
-            url = urlsplit(value)
-            if "@" in url.netloc or url.query or url.fragment:
-                raise ValueError(f"it is written down, so it takes no password or query. Put the key in {JUDGE_KEY}")
-            if url.scheme not in ("http", "https") or not url.hostname:
-                raise ValueError("give a URL such as http://localhost:8000/v1")
-        return value
+        return None if value is None else url_without_secret(value, JUDGE_KEY)
 
     @model_validator(mode="after")
     def _a_judge_has_an_endpoint(self) -> Self:

@@ -1,7 +1,7 @@
-"""Answers for a model that is not being trained, from replicas of vLLM that have the GPUs almost to themselves."""
+"""Answers from replicas of vLLM with GPUs almost to themselves: spare ones, or those of a model that is not trained."""
 
 import logging
-import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,23 +9,20 @@ from typing import Any
 import torch
 
 from sft.data.examples import Exam
-from sft.data.rendering import Renderer
 from sft.engine.flags import EngineSize, serve_flags
-from sft.engine.interface import Answer, Questions
 from sft.engine.replicas import Replicas
-from sft.engine.server import Launch, Place
+from sft.engine.server import Launch
 from sft.engine.spread import attention_heads, first_gpus, replica_gpus, tensor_parallel
 from sft.engine.vllm import Vllm
-from sft.errors import EngineError, InputError
+from sft.errors import InputError
 from sft.run.folder import RunFolder
-from sft.settings import Settings
-from sft.training.export import write_description
+from sft.settings import EngineSettings
+from sft.training.elsewhere import Elsewhere
+from sft.training.evaluator import Examiner
 from sft.training.layer_by_layer import largest_layer
 from sft.training.memory import GIB, Footprint, Gpu
-from sft.training.spot_check import spot_check
-from sft.training.stopwatch import Stopwatch
 from sft.training.swap_plan import plan_swap
-from sft.training.weights import BUCKET_BYTES, plain_model, weight_stream
+from sft.training.weights import BUCKET_BYTES, plain_model
 
 logger = logging.getLogger(__name__)
 
@@ -56,76 +53,56 @@ def size_alone(
     return replace(plan.engine, tensor_parallel=spread)
 
 
-class Replicated:
-    quantized = False
+def gpus_for_replicas(settings: EngineSettings, config: Any) -> tuple[Sequence[int], int]:
+    """Their numbers, which a machine without any lacks, and how many. Call it early too, for what it refuses."""
+    spare, there = settings.engine_gpus, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if spare and 0 < there < settings.gpus + spare:
+        raise InputError(
+            f"--gpus {settings.gpus} and --engine_gpus {spare} are more than the {there} visible here. "
+            "Lower one, or check CUDA_VISIBLE_DEVICES."
+        )
+    if (size := settings.tensor_parallel) and spare % size:
+        raise InputError(f"--tensor_parallel {size} does not divide --engine_gpus {spare}. Change one or the other.")
+    gpus = range(there)[settings.gpus :][:spare] if spare else first_gpus(settings.gpus)
+    tensor_parallel(size, spare or settings.gpus, config, 0, None)
+    return gpus, spare or settings.gpus
 
-    def __init__(
-        self, model: Any, renderer: Renderer, exam: Exam, place: Place, run: RunFolder, settings: Settings
-    ) -> None:
-        self.has_started = False
-        self._model, self._renderer, self._place, self._run, self._settings = model, renderer, place, run, settings
-        self._vllm: Replicas[Vllm] | None = None
-        gpus, footprint = first_gpus(settings.gpus), Footprint.of(model, None, model.dtype.itemsize)
-        gpu = None
+
+class Replicated(Elsewhere):
+    _engine: Replicas[Vllm] | None
+
+    def __init__(self, model: Any, examiner: Examiner, run: RunFolder, dtype: torch.dtype, test: Exam | None) -> None:
+        super().__init__(model, examiner.renderer, run)
+        assert examiner.place
+        self._place, self._settings, self._dtype, self._is_ready = examiner.place, examiner.engine, dtype, False
+        gpus, count = gpus_for_replicas(self._settings, model.config)
+        footprint, gpu = Footprint.of(model, None, dtype.itemsize), None
         if gpus:
             free, total = min(torch.cuda.mem_get_info(number) for number in gpus)
             passing = largest_layer(plain_model(model)) + footprint.largest + _BUCKETS_AT_ONCE * BUCKET_BYTES
             gpu = Gpu(total, free - passing)
-        spread = tensor_parallel(
-            settings.tensor_parallel, settings.gpus, model.config, footprint.engine_weights, gpu.ours if gpu else None
-        )
-        self._size = size_alone(footprint, exam, gpu, spread, model.config, settings.samples)
-        self._gpus = replica_gpus(gpus, settings.gpus, spread)
+        wanted, memory = self._settings.tensor_parallel, gpu.ours if gpu else None
+        spread = tensor_parallel(wanted, count, model.config, footprint.engine_weights, memory)
+        self._size = size_alone(footprint, examiner.exam, gpu, spread, model.config, examiner.decoding.samples, test)
+        self._gpus = replica_gpus(gpus, count, spread)
 
-    def answer_persistently(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
-        """The checksum of the current weights, and their answers. If every replica fails, new ones try once more."""
-        try:
-            return self._answer(questions, watch)
-        except EngineError as error:
-            if not self.has_started:
-                raise
-            logger.warning("%s. Trying again with new engines.", error)
-        return self._answer(questions, watch)
-
-    def stop(self) -> None:
-        if self._vllm:
-            self._vllm.stop()
-        self._vllm = None
-        shutil.rmtree(self._run.exchange, ignore_errors=True)
-
-    def _answer(self, questions: Questions, watch: Stopwatch) -> tuple[str, list[Answer]]:
-        model, probe = self._model, questions.only_probe()
-        try:
-            vllm = self._vllm or self._start()
-            watch.lap("start")
-            # The checksum is quick only on the GPU.
-            buckets = ({name: t.to(model.device) for name, t in bucket.items()} for bucket in weight_stream(model))
-            checksum = vllm.load(buckets)
-            vllm.check(probe, partial(spot_check, model, probe))  # The check below sees only one replica's work.
-            watch.lap("hand_over")
-            answers = vllm.generate(questions)
-            spot_check(model, questions, answers)
-            watch.lap("generate")
-        except BaseException:
-            self.stop()
-            raise
-        return checksum, answers
-
-    def _start(self) -> Replicas[Vllm]:
-        write_description(self._model, self._renderer, self._run.exchange / "model")
+    def _connect(self) -> Replicas[Vllm]:
+        self._is_ready = False
         flags = serve_flags(
             self._size,
-            dtype=str(self._model.dtype).removeprefix("torch."),
+            dtype=str(self._dtype).removeprefix("torch."),
             sleeps=False,
-            remote_code=plain_model(self._model)._auto_class is not None,
+            remote_code=plain_model(self.model)._auto_class is not None,
             user=self._settings.vllm,
         )
         launch = Launch(self._run.exchange, flags, self._run.logs / "vllm.log", [])
         start = partial(Vllm, self._place, stall_timeout=self._settings.stall_timeout, wait=False)
-        self._vllm = Replicas(start, launch, self._gpus, self._size.sequences)
-        self._vllm.wait_until_ready()
-        self.has_started = True
-        obstacle = next(filter(None, self._vllm.each(Vllm.try_ipc)), None)
-        route = f"through files, not by CUDA IPC: {obstacle}" if obstacle else "by CUDA IPC"
-        logger.info("vLLM is ready. Weights go %s.", route)
-        return self._vllm
+        return Replicas(start, launch, self._gpus, self._size.sequences)
+
+    def _wait_until_ready(self) -> None:
+        if self._engine and not self._is_ready:
+            self._engine.wait_until_ready()
+            obstacle = next(filter(None, self._engine.each(Vllm.try_ipc)), None)
+            route = f"through files, not by CUDA IPC: {obstacle}" if obstacle else "by CUDA IPC"
+            logger.info("vLLM is ready. Weights go %s.", route)
+            self._is_ready = True

@@ -20,6 +20,10 @@ class MockControl:
         """Make the engine, and its successors, misbehave on the next `times` occasions."""
         (self.folder / f"fault-{fault}").write_text(str(times))
 
+    def hold_answers(self, held=True):
+        """While they are held, only a request with a single prompt is answered, as a spot check's is."""
+        (self.folder / "held").touch() if held else (self.folder / "held").unlink(missing_ok=True)
+
     def journal(self, route=None):
         events = [json.loads(line) for line in (self.folder / "journal").read_text().split("\n")[:-1]]
         return [event for event in events if route in (None, event["route"])]

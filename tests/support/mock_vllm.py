@@ -11,7 +11,9 @@ import os
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from types import SimpleNamespace
@@ -20,6 +22,7 @@ from urllib.parse import parse_qs, urlparse
 import torch
 from mock_model import FusedLlama
 from mock_sampling import Sampler, refusal
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 FOLDER = Path(os.environ["MOCK_FOLDER"])
@@ -47,11 +50,11 @@ def hang():
 
 class Engine:
     device = torch.device("cpu")
-    model_config = None
 
-    def __init__(self, flags):
-        self.flags = flags
-        self.parallel_config = SimpleNamespace(world_size=getattr(flags, "tensor_parallel_size", 1))
+    def __init__(self, flags, rank=0):
+        self.flags, self.rank = flags, rank
+        size = getattr(flags, "tensor_parallel_size", 1)
+        self.parallel_config = SimpleNamespace(world_size=size, data_parallel_size=1)
         config, self.eyes = json.loads(Path(flags.model, "config.json").read_text()), None
         if "vision_config" in config:
             from mock_vision import Eyes  # It imports transformers, which takes seconds.
@@ -64,6 +67,18 @@ class Engine:
         self.awake = threading.Event()
         self.awake.set()
         self.prefix_cache = {}
+
+    @property
+    def model_config(self):
+        flags = self.flags
+        config = json.loads(Path(flags.model, "config.json").read_text()) | flags.hf_overrides
+        return SimpleNamespace(
+            hf_config=SimpleNamespace(to_json_string=lambda use_diff: json.dumps(config)),
+            dtype=f"torch.{flags.dtype}",
+            quantization=flags.quantization,
+            max_model_len=flags.max_model_len,
+            get_diff_sampling_param=lambda: {} if flags.generation_config == "vllm" else {"repetition_penalty": 1.1},
+        )
 
     def get_model(self):
         return self.model
@@ -78,18 +93,30 @@ class Engine:
         for weight in self.model.parameters() if level == 2 else ():
             weight.zero_()
 
+    def pause(self):
+        self.naps += 1
+        self.awake.clear()
+
     def wake(self, tags):
         if set(tags) <= self.asleep and not fault("stay_asleep"):
             self.asleep -= set(tags or self.asleep)
         if not self.asleep:
             self.awake.set()
 
-    def rpc(self, method, arguments):
+    def rpc(self, method, arguments, keywords):
+        if method == "reload_weights":
+            return (
+                self.model.load_weights(load_file(Path(keywords["weights_path"], "model.safetensors")).items()) and {}
+            )
+        if not hasattr(self, method):
+            os._exit(1)
         action = json.loads(arguments[0])["do"]
-        if "weights" in self.asleep and action != "probe":
+        if "weights" in self.asleep and action not in ("probe", "describe"):
             os._exit(1)  # Writing to unmapped GPU memory.
         if action == "take" and fault("ignore_weights"):
             return {}
+        if action == "take" and fault("crash_in_hand_over"):
+            os._exit(1)
         if action == "take" and fault("out_of_memory"):
             return {"error": "OutOfMemoryError: CUDA out of memory"}
         return getattr(self, method)(*arguments)
@@ -122,13 +149,29 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(content).encode())
 
     def do_GET(self):
-        self.reply({"is_sleeping": bool(engine.asleep)} if self.path == "/is_sleeping" else None)
+        route = urlparse(self.path).path
+        if not self.has_key():
+            self.reply({"error": "Unauthorized"}, 401)
+        elif route == "/v1/models":
+            self.reply({"data": [{"id": engine.flags.served_model_name, "parent": None}]})
+        elif route == "/server_info" and os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
+            self.reply({"detail": "Not Found"}, 404)
+        elif route == "/server_info":
+            self.reply({"vllm_config": {"parallel_config": {"worker_extension_cls": flags.worker_extension_cls}}})
+        else:
+            self.reply({"is_sleeping": not engine.awake.is_set()} if route == "/is_sleeping" else None)
+
+    def has_key(self):
+        key = getattr(engine.flags, "api_key", None)
+        return not key or not self.path.startswith("/v1") or self.headers["Authorization"] == f"Bearer {key}"
 
     def do_POST(self):
         url = urlparse(self.path)
         query = parse_qs(url.query)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         note(url.path, query=query, body=body)
+        if not self.has_key():
+            return self.reply({"error": "Unauthorized"}, 401)
         if url.path == "/v1/completions":
             return self.complete(body)
         if url.path == "/v1/chat/completions":
@@ -136,10 +179,17 @@ class Handler(BaseHTTPRequestHandler):
         if os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
             return self.reply(status=404)
         if url.path == "/collective_rpc":
-            results = [worker.rpc(body["method"], body["args"]) for worker in workers]
+            arguments = body["method"], body.get("args"), body.get("kwargs")
+            # Workers on a link wait for one another. Otherwise they take turns, so that faults fall as planned.
+            with ThreadPoolExecutor(len(workers) if '"link"' in str(arguments) else 1) as pool:
+                results = list(pool.map(lambda worker: worker.rpc(*arguments), workers))
             return self.reply({"results": results[:1] if fault("one_reply") else results})
         if url.path == "/sleep":
             engine.sleep(int(query["level"][0]))
+        elif url.path == "/pause":
+            engine.pause()
+        elif url.path == "/resume":
+            engine.awake.set()
         elif url.path == "/wake_up":
             engine.wake(query.get("tags", []))
         elif url.path == "/reset_prefix_cache":
@@ -162,6 +212,13 @@ class Handler(BaseHTTPRequestHandler):
         prompts, limit = body["prompt"], body.get("max_tokens", 16)
         if len(prompts) > 1024 or max(map(len, prompts)) + limit > engine.flags.max_model_len:
             return self.reply({"error": {"message": "the request is too long"}}, 400)
+        if body["model"] not in engine.flags.served_model_name:
+            return self.reply({"error": {"message": f"The model `{body['model']}` does not exist."}}, 404)
+        is_probe = len(prompts) == 1
+        while not is_probe and (FOLDER / "held").exists():
+            time.sleep(0.01)
+        if not is_probe and fault("crash_after_probe"):
+            os._exit(1)
         if reason := refusal(body):
             return self.reply({"error": {"message": reason, "code": 400}}, 400)
         if fault("status_500"):
@@ -204,12 +261,21 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
-    parser.add_argument("--uds", required=True)
-    parser.add_argument("--worker-extension-cls", required=True)
+    parser.add_argument("--uds")
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--api-key")
+    parser.add_argument("--served-model-name")
+    parser.add_argument("--worker-extension-cls", default="")
+    parser.add_argument("--generation-config")
+    parser.add_argument("--dtype")
+    parser.add_argument("--quantization")
+    parser.add_argument("--hf-overrides", type=json.loads, default={})
     parser.add_argument("--max-model-len", type=int, required=True)
     parser.add_argument("--trust-request-chat-template", action="store_true")
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     flags, _ = parser.parse_known_args()
+    flags.served_model_name = flags.served_model_name or flags.model
     worker = subprocess.Popen(["sleep", "3600"])  # Like vLLM's worker, it does not watch its parent.
     note(
         "start",
@@ -222,8 +288,9 @@ if __name__ == "__main__":
     if fault("hang_at_start"):
         hang()
     module, _, name = flags.worker_extension_cls.rpartition(".")
-    extended = type("Worker", (Engine, getattr(importlib.import_module(module), name)), {})
-    workers = [extended(flags) for _ in range(flags.tensor_parallel_size)]  # Each holds the whole model.
+    extended = type("Worker", (Engine, getattr(importlib.import_module(module), name)) if name else (Engine,), {})
+    workers = [extended(flags, rank) for rank in range(flags.tensor_parallel_size)]  # Each holds the whole model.
     engine = workers[-1]  # The first meets the faults that are injected once.
-    ThreadingUnixStreamServer.request_queue_size = 128
-    ThreadingUnixStreamServer(flags.uds, Handler).serve_forever()
+    kind = ThreadingUnixStreamServer if flags.uds else ThreadingHTTPServer
+    kind.request_queue_size = 128
+    kind(flags.uds or (flags.host, flags.port), Handler).serve_forever()

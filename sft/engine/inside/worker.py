@@ -2,6 +2,8 @@
 
 import json
 import traceback
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,11 @@ from safetensors.torch import load_file
 
 from .checksum import Checksum
 from .cuda_ipc import SharedMemory
+from .link import Link, store_at
 
+VERSION = 1
+"""Of these messages. A server that is given by URL may have a copy of this folder from another release."""
+_CPU = torch.device("cpu")
 _EXCHANGE = Path(__file__).parents[1]
 _KEPT_AS_LOADED = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
 
@@ -19,33 +25,96 @@ class Extension:
     """Mixed into vLLM's workers, and called through /collective_rpc. Each is sent whole tensors and keeps its part."""
 
     def sft_call(self: Any, request: str) -> dict[str, Any]:
-        message = json.loads(request)
         try:
+            message = json.loads(request)
+            receiver = vars(self).setdefault("_sft_receiver", _Receiver(self))
             with torch.no_grad():
-                if message["do"] == "probe":
-                    return _probe(message["parcel"], self.device)
-                if message["do"] == "begin":
-                    self._sft_load = _Load(self.get_model(), self.model_config, self.device)
-                elif message["do"] == "take":
-                    self._sft_load.take(message["parcel"])
-                else:
-                    return vars(self).pop("_sft_load").finish() | {"workers": self.parallel_config.world_size}
-            return {}
+                return getattr(receiver, f"do_{message.pop('do')}")(**message) or {}
         except Exception as error:  # An exception that reached vLLM could take the server down.
             traceback.print_exc()
             return {"error": f"{type(error).__name__}: {error}"}
 
 
+class _Receiver:
+    """One method for each thing that the trainer asks."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._links: dict[str, Link] = {}
+        self._load: _Load | None = None
+        self._sealed: tuple[str, str] | None = None
+
+    def do_describe(self) -> dict[str, Any]:
+        model = self._worker.model_config
+        return {
+            "version": VERSION,
+            "device": self._worker.device.type,
+            "data_parallel": self._worker.parallel_config.data_parallel_size,
+            "config": json.loads(model.hf_config.to_json_string(use_diff=False)),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "quantization": model.quantization,
+            "context": model.max_model_len,
+            "sampling": model.get_diff_sampling_param(),
+        }
+
+    def do_join(self, name: str, host: str, port: int, device: str, timeout: float) -> None:
+        self.do_leave(*self._links)  # That of a trainer that was killed.
+        size, where = self._worker.parallel_config.world_size + 1, self._device if device == "cuda" else _CPU
+        self._links[name] = Link(store_at(host, port, timeout), self._worker.rank + 1, size, where, timeout)
+
+    def do_leave(self, name: str | None = None) -> None:
+        if name in self._links:
+            self._links.pop(name).close()
+
+    def do_probe(self, parcel: dict[str, Any]) -> dict[str, Any]:
+        with closing(_Parcels(self._device, self._links)) as parcels:
+            return {"checksum": _checksum_of(parcels.unpack(parcel).items())}
+
+    def do_begin(self) -> None:
+        self._sealed = None
+        if self._load:  # Its layers still hold what it brought, and would count that as part of this one.
+            self.do_finish()
+        parcels = _Parcels(self._device, self._links)
+        self._load = _Load(self._worker.get_model(), self._worker.model_config, self._device, parcels)
+
+    def do_take(self, parcel: dict[str, Any]) -> None:
+        self._under_way().take(parcel)
+
+    def do_finish(self, seal: bool = False) -> dict[str, Any]:
+        """With `seal`, `do_holds` can tell later whether anything has changed the weights."""
+        load, self._load = self._under_way(), None
+        proof = load.finish()
+        self._sealed = (proof["checksum"], self._fingerprint()) if seal else None
+        return proof | {"workers": self._worker.parallel_config.world_size}
+
+    def do_holds(self) -> dict[str, Any]:
+        return {"checksum": self._sealed[0] if self._sealed and self._sealed[1] == self._fingerprint() else None}
+
+    @property
+    def _device(self) -> torch.device:
+        return self._worker.device
+
+    def _under_way(self) -> "_Load":
+        if not self._load:
+            raise RuntimeError("another client has ended this hand-over")
+        return self._load
+
+    def _fingerprint(self) -> str:
+        return _checksum_of((name, p) for name, p in self._worker.get_model().named_parameters() if p.numel())
+
+
 class _Parcels:
     """Unpacks what the trainer sends. A parcel's tensors are valid until the reply to it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, links: dict[str, Link]) -> None:
+        self._device, self._links = device, links
         self._memory: SharedMemory | None = None
 
     def unpack(self, parcel: dict[str, Any]) -> dict[str, torch.Tensor]:
         if "file" in parcel:
             return load_file(_EXCHANGE / parcel["file"], device=str(self._device))
+        if "link" in parcel:
+            return self._receive(parcel)
         if self._memory is None or self._memory.handle != parcel["handle"]:
             self.close()
             self._memory = SharedMemory(parcel["size"], parcel["handle"])
@@ -54,28 +123,35 @@ class _Parcels:
             for name, offset, dtype, shape in parcel["tensors"]
         }
 
+    def _receive(self, parcel: dict[str, Any]) -> dict[str, torch.Tensor]:
+        if not (link := self._links.get(parcel["link"])):
+            raise RuntimeError("another client has taken this server over")
+        tensors = {
+            name: torch.empty(shape, dtype=getattr(torch, dtype), device=link.device)
+            for name, dtype, shape in parcel["tensors"]
+        }
+        link.wait(link.broadcast(list(tensors.values())), parcel["timeout"])
+        return {name: tensor.to(self._device) for name, tensor in tensors.items()}
+
     def close(self) -> None:
         if self._memory:
             self._memory.close()
         self._memory = None
 
 
-def _probe(parcel: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    parcels, checksum = _Parcels(device), Checksum()
-    try:
-        for name, tensor in parcels.unpack(parcel).items():
-            checksum.add(name, tensor)
-        return {"checksum": checksum.hexdigest()}
-    finally:
-        parcels.close()
+def _checksum_of(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    checksum = Checksum()
+    for name, tensor in tensors:
+        checksum.add(name, tensor)
+    return checksum.hexdigest()
 
 
 class _Load:
     """One replacement of all the model's weights."""
 
-    def __init__(self, model: Any, config: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, config: Any, device: torch.device, parcels: _Parcels) -> None:
         self._model, self._config, self._device = model, config, device
-        self._parcels = _Parcels(device)
+        self._parcels = parcels
         self._checksum = Checksum()
         self._unloaded = {name for name, _ in model.named_parameters()}
         # vLLM counts a fused parameter as loaded once any part of it is. What is never written stays NaN.

@@ -1,0 +1,50 @@
+"""Answers from a server that is given by URL."""
+
+import json
+from typing import Any
+
+import torch
+
+from sft.data.examples import Exam
+from sft.engine.attached import Attached
+from sft.engine.fitness import Needs
+from sft.engine.flags import image_flags
+from sft.engine.interface import Answer, Questions
+from sft.errors import EngineError, InputError
+from sft.run.folder import RunFolder
+from sft.training.elsewhere import Elsewhere
+from sft.training.evaluator import Examiner
+from sft.training.model import training_device
+from sft.training.weights import plain_model
+
+
+class AtUrl(Elsewhere):
+    _engine: Attached | None
+
+    def __init__(self, model: Any, examiner: Examiner, run: RunFolder, dtype: torch.dtype, test: Exam | None) -> None:
+        super().__init__(model, examiner.renderer, run)
+        self._settings, self._dtype = examiner.engine, str(dtype).removeprefix("torch.")
+        exams = examiner.exam, test or examiner.exam
+        self._context = max(len(p) + n for exam in exams for p, n in zip(exam.prompts, exam.limits, strict=True))
+
+    def answers(self, questions: Questions, checksum: str) -> list[Answer]:
+        engine = self._engine
+        assert engine
+        answers = engine.generate(questions)
+        engine.confirm(checksum)
+        return answers
+
+    def _connect(self) -> Attached:
+        folder = self._run.exchange / "model"
+        config = json.loads((folder / "config.json").read_bytes())
+        needs = Needs(plain_model(self.model).name_or_path, config, self._dtype, self._context, image_flags(folder))
+        device = torch.device(training_device()) if self.model.device.type == "meta" else self.model.device
+        try:
+            return Attached(self._settings, needs, self._run.exchange, device)
+        except InputError as error:
+            if self.has_started:  # Training goes on, and the server may come back.
+                raise EngineError(str(error).partition(". ")[0]) from None
+            raise
+
+    def _wait_until_ready(self) -> None:
+        """It was ready when it was reached."""

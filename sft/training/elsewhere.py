@@ -1,0 +1,106 @@
+"""An engine that does not need the trainer's GPU, so that the model is free again once it has the weights."""
+
+import logging
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from sft.data.rendering import Renderer
+from sft.engine.interface import Answer, Bucket, Questions
+from sft.errors import EngineError
+from sft.run.folder import RunFolder
+from sft.training.export import write_description
+from sft.training.spot_check import spot_check
+from sft.training.stopwatch import Stopwatch
+from sft.training.weights import weight_stream
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_ATTEMPTS = 3
+
+
+class Connected(Protocol):
+    def load(self, weights: Iterable[Bucket]) -> str: ...
+
+    def check(self, questions: Questions, verdict: Callable[[list[Answer]], None]) -> None: ...
+
+    def generate(self, questions: Questions) -> list[Answer]: ...
+
+    def stop(self) -> None: ...
+
+
+class Elsewhere(ABC):
+    """A `Respondent` in two halves: `hand_over` needs the model, and `answers` does not."""
+
+    quantized = False
+
+    def __init__(self, model: Any, renderer: Renderer, run: RunFolder) -> None:
+        """`model` may be one without weights, until it is set again."""
+        self.model, self._renderer, self._run = model, renderer, run
+        self.has_started = False
+        self._engine: Connected | None = None
+
+    def launch(self) -> None:
+        """Start or reach the engine, without waiting until it is ready."""
+        if not self._engine:
+            write_description(self.model, self._renderer, self._run.exchange / "model")
+            self._engine = self._connect()
+
+    def hand_over(self, questions: Questions, watch: Stopwatch) -> str:
+        """The checksum of the current weights, once the engine holds them and makes sense."""
+        return self._persistently(partial(self._hand_over, questions, watch))
+
+    def answers(self, questions: Questions, checksum: str) -> list[Answer]:
+        """For any thread. After a failure, `stop`."""
+        assert self._engine
+        return self._engine.generate(questions)
+
+    def answer_persistently(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
+        def answer() -> tuple[str, list[Answer]]:
+            checksum = self._hand_over(questions, watch)
+            answers = self.answers(questions, checksum)
+            spot_check(self.model, questions, answers)
+            watch.lap("generate")
+            return checksum, answers
+
+        return self._persistently(answer)
+
+    def stop(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.stop()
+        shutil.rmtree(self._run.exchange, ignore_errors=True)
+
+    @abstractmethod
+    def _connect(self) -> Connected: ...
+
+    @abstractmethod
+    def _wait_until_ready(self) -> None: ...
+
+    def _hand_over(self, questions: Questions, watch: Stopwatch) -> str:
+        self.launch()
+        self._wait_until_ready()
+        self.has_started = True
+        watch.lap("start")
+        assert self._engine
+        model, probe = self.model, questions.only_probe()
+        # The checksum is quick only on the GPU.
+        checksum = self._engine.load({n: t.to(model.device) for n, t in part.items()} for part in weight_stream(model))
+        self._engine.check(probe, partial(spot_check, model, probe))
+        watch.lap("hand_over")
+        return checksum
+
+    def _persistently(self, attempt: Callable[[], T]) -> T:
+        left = _ATTEMPTS
+        while True:
+            try:
+                return attempt()
+            except BaseException as error:
+                self.stop()  # The engine's state is unknown.
+                if not (isinstance(error, EngineError) and self.has_started and (left := left - 1)):
+                    raise
+                logger.warning("%s. Trying again.", error)

@@ -1,0 +1,50 @@
+"""A vLLM server started as docs/elsewhere.md tells a user to."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx2
+
+from sft.engine import inside
+from sft.engine.fitness import EXTENSION
+from sft.engine.inside import guard
+from sft.engine.private import PrivateFolder
+from sft.engine.server import ENVIRONMENT
+from tests.support.mock_control import eventually
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def serving(model, folder, *flags, vllm="vllm", port=None, **environment):
+    """Yields the URL. A flag that is given again replaces ours. The log is `folder/server.log`."""
+    shutil.copytree(Path(inside.__file__).parent, folder / "sft_inside", dirs_exist_ok=True)
+    port, log = port or free_port(), folder / "server.log"
+    ours = f"--worker-extension-cls {EXTENSION} --generation-config vllm --dtype float32 --max-model-len 512"
+    address = f"--host 127.0.0.1 --port {port} --enforce-eager"
+    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(folder)} | environment
+    private, url = PrivateFolder(folder), f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-I", guard.__file__, private.path, vllm, "serve", model, *f"{ours} {address}".split()]
+
+    def is_up():
+        assert server.poll() is None, log.read_text()
+        try:
+            return httpx2.get(f"{url}/health", trust_env=False).is_success
+        except httpx2.TransportError:
+            return False
+
+    with (
+        log.open("ab") as output,
+        subprocess.Popen([*command, *flags], env=environment, stdout=output, stderr=output) as server,
+        closing(private),
+    ):
+        eventually(is_up, patience=300)
+        yield url
