@@ -23,7 +23,10 @@ def check_engine(settings: EngineSettings, folder: Path) -> Iterator[Finding]:
     try:
         place = choose_place(settings)
         if not isinstance(place, Siblings):
-            yield ok("engine", "vLLM runs as a child process." if place else "transformers answers, without vLLM.")
+            fact = "vLLM runs as a child process." if place else "transformers answers, without vLLM."
+            if settings.engine_is_url:
+                fact = f"vLLM is to answer at {settings.engine}. `train` checks that server; this does not."
+            yield ok("engine", fact)
             yield from _check_outlives_container(folder)
             return
         container = place.trainer.container

@@ -49,3 +49,7 @@ def test_it_tries_the_volume_with_an_image_that_is_here_and_pulls_none(doctor, m
         assert {"ok socket", "failure driver", "ok shared memory", "ok volume"} <= findings.keys()
         assert "docker pull example/other" in doctor("--vllm_image", "example/other")[1]["warning volume"]
         assert not fake.pulls and not fake.containers
+
+
+def test_a_server_given_by_url_is_not_called_a_child_process(doctor):
+    assert "is to answer at http://127.0.0.1:1" in doctor("--engine", "http://127.0.0.1:1")[1]["ok engine"]
