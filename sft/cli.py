@@ -68,7 +68,7 @@ _FLAG = re.compile(r"--[A-Za-z][\w-]*(=|$)")
 
 
 def main(work: Callable[[Sequence[str]], int] | None = None) -> NoReturn:
-    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGTERM, terminate)
     sys.exit(run(sys.argv[1:], work))
 
 
@@ -94,7 +94,7 @@ def _run_command(arguments: Sequence[str]) -> int:
     return int(import_module(f"sft.commands.{name}").run(settings))
 
 
-def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+def terminate(number: int, frame: FrameType | None) -> NoReturn:
     raise Terminated
 
 

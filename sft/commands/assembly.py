@@ -20,6 +20,7 @@ from sft.training.fixed_memory import FixedModel, set_apart
 from sft.training.image_batches import ImageCollator
 from sft.training.model import load_model, lora_config
 from sft.training.optimizer import COMPENSATED, optimizer_for_trainer
+from sft.training.parallel.swap import SharedSwap
 from sft.training.parking import Parking
 from sft.training.pinned import Reserve
 from sft.training.recipe import forget_earlier_optimizers
@@ -39,7 +40,8 @@ def assembled(
     with ExitStack() as cleanup:
         if examiner.place and plan.swap:
             run = RunFolder(settings.run_path)
-            swap = Swap(plan.outline, examiner.renderer, plan.swap, plan.dtype, examiner.place, run, settings)
+            kind = SharedSwap if plan.ranks > 1 else Swap
+            swap = kind(plan.outline, examiner.renderer, plan.swap, plan.dtype, examiner.place, run, settings)
             cleanup.callback(swap.stop)
             # Merging an adapter can untie the embeddings, which the engine must know when it starts.
             if plan.swap.mode != "cold" and not description.adapter:
@@ -63,6 +65,8 @@ def assembled(
             engine_asleep()
         trainer = _trainer(model, settings, description, prepared)
         fixed = _speed_up(trainer, plan)
+        if plan.ranks > 1:
+            trainer.share_steps()
         if plan.swap and plan.swap.engine.gpu_share and (settings.lora or settings.qlora):
             set_apart(trainer.model, adapters=plan.swap.in_turns)
         trainer.examiner, trainer.test_exam, trainer.swap = examiner, prepared.test_exam, swap
@@ -82,6 +86,7 @@ def _trainer(model: Any, settings: Settings, description: ModelDescription, prep
         train_dataset=prepared.dataset,
         eval_dataset=prepared.dataset.take(1),  # Trainer insists on one. The exam is what gets evaluated.
         processing_class=description.tokenizer,
+        sharded=plan.sharded,
         peft_config=lora_config(settings),
         optimizer_cls_and_kwargs=optimizer_for_trainer(plan.optimizer, plan.arguments),
     )

@@ -16,6 +16,7 @@ from sft.data.splits import Splits
 from sft.data.tokenized import Tokenized, scene_of, tokenize
 from sft.data.vision import Scene
 from sft.errors import InputError
+from sft.ranks.team import team
 from sft.settings import Settings
 from sft.training.description import ModelDescription, context_of, vision_of
 from sft.training.execution import Execution, plan_execution
@@ -51,8 +52,9 @@ class Rendered:
 
 
 def prepare(settings: Settings, model: ModelDescription, splits: Splits, uses_vllm: bool) -> Preparation:
-    rendered = render(settings, model, splits)
-    rendered.findings.settle(settings.bad_rows)
+    with team().first_before_others():
+        rendered = render(settings, model, splits)
+        rendered.findings.settle(settings.bad_rows)
     return plan(settings, model, splits, rendered, uses_vllm)
 
 
@@ -77,7 +79,7 @@ def plan(
     if more := int((training.rows[1:] == training.rows[:-1]).sum()):
         logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
     _warn_of_an_unlearned_end(settings, model, renderer)
-    execution = plan_execution(settings, model, training.lengths.tolist(), exam, uses_vllm, test)
+    execution = plan_execution(settings, model, training.lengths.tolist(), exam, uses_vllm, test, training.has_images)
     prepared = Preparation(
         renderer, training.dataset, lambda at: splits.training[int(training.rows[at])].where, exam, execution, test
     )

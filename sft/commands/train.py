@@ -1,16 +1,20 @@
 """`sft train`."""
 
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from sft.commands.grading import examiner_for, grading, rehearsed
+from sft.commands.push import prepare_push, push
 from sft.commands.results import summarize
 from sft.data.hub_commits import pinned
 from sft.data.splits import Splits, load_rows
-from sft.errors import Terminated
+from sft.errors import InputError, Terminated
+from sft.ranks.starting import train_on_ranks, under_torchrun
+from sft.ranks.team import team
 from sft.run.folder import RunFolder
 from sft.run.log import logged_to, progress_on_stderr
 from sft.run.outcome import Outcome
@@ -25,24 +29,59 @@ logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> int:
-    return summarize(train(settings))
+    outcome = train(settings)
+    return summarize(outcome) if _speaks() else 0
 
 
 def train(settings: Settings, score_function: ScoreFunction | None = None) -> Outcome:
-    """The cheap checks come first, so that bad input is refused before torch is even imported."""
+    folder, selection = RunFolder(settings.run_path), Selection(settings.metric, settings.lower_is_better)
+    if under_torchrun():
+        from sft.ranks.joining import joined
+
+        with joined():
+            train_here(settings, score_function)
+    elif settings.gpus > 1:
+        from sft.engine.spread import first_gpus
+
+        if score_function:
+            raise InputError(
+                "A function cannot reach the processes that `gpus` starts. Name it as 'FILE.py:FUNCTION', or start "
+                "your script with torchrun."
+            )
+        first_gpus(settings.gpus)
+        train_on_ranks(settings)
+    else:
+        train_here(settings, score_function)
+    outcome = Outcome(folder, replace(selection, patience=settings.patience))
+    if _speaks():
+        with progress_on_stderr():
+            push(settings, outcome)
+    return outcome
+
+
+def train_here(settings: Settings, score_function: ScoreFunction | None = None) -> None:
+    """As the only rank, or as one of several. The cheap checks come first, before torch is even imported."""
     folder = RunFolder(settings.run_path)
     with progress_on_stderr():
-        folder.refuse_if_foreign()
-        with pinned(_recorded(folder).get("datasets", {})) as commits:
+        if settings.gpus not in (1, team().on_this_machine):
+            raise InputError(f"torchrun started {team().on_this_machine} ranks here. Leave out --gpus {settings.gpus}.")
+        team().told(folder.refuse_if_foreign)
+        recorded = team().told(lambda: _recorded(folder))
+        with team().first_before_others(), pinned(recorded.get("datasets", {})) as commits:
             splits = load_rows(settings)
-        scorer, selection = grading(settings, splits.evaluation, score_function)
-        if splits.test:
-            rehearsed(settings, splits.test, "", score_function)
-        selection = replace(selection, patience=settings.patience)
         revisions = {"data": splits.fingerprint, "datasets": commits}
-        _refuse_changes(settings, folder, splits, revisions)
-        _train(settings, folder, splits, scorer, selection, revisions)
-    return Outcome(folder, selection)
+        scorer, selection = Scorer(lambda predictions, references: {}, ""), Selection()  # Only the first rank grades.
+        if team().is_first:
+            scorer, selection = grading(settings, splits.evaluation, score_function)
+            if splits.test:
+                rehearsed(settings, splits.test, "", score_function)
+            _refuse_changes(settings, folder, splits, revisions)
+            prepare_push(settings)
+        _train(settings, folder, splits, scorer, replace(selection, patience=settings.patience), revisions)
+
+
+def _speaks() -> bool:
+    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def _train(
@@ -63,29 +102,55 @@ def _train(
     from sft.training.row_order import Origins
     from sft.training.shortages import shortages_explained
 
-    description = describe(settings, _recorded(folder).get("model"))
+    description = describe(settings, team().told(lambda: _recorded(folder).get("model")))
     revisions = revisions | {"model": description.revision}
-    _refuse_changes(settings, folder, splits, revisions)
-    if nothing_left(folder):
-        logger.info("%s is a finished run, so there is nothing to do.", folder.path)
+    _refuse_unlike_ranks(settings, revisions)
+    team().told(lambda: _refuse_changes(settings, folder, splits, revisions))
+    if team().told(lambda: nothing_left(folder)):
+        logger.info("%s is a finished run, so there is nothing to train.", folder.path)
         return
     place = choose_place(settings)
     plan = prepare(settings, description, splits, uses_vllm=place is not None)
-    room = Sizes.given(plan.execution.footprint, description).disk(settings.keep_checkpoints).least
+    room = Sizes.given(plan.execution.whole, description).disk(settings.keep_checkpoints).least
 
-    with handed_back(folder.path), folder.claimed(), shortages_explained(folder.path, room):
-        # Again, because another process may have had the folder until now.
-        _refuse_changes(settings, folder, splits, revisions)
-        with folder.running(), logged_to(folder.logs / "train.log"), _saying_how_to_go_on(folder):
-            folder.update(settings=settings.model_dump(mode="json"), revisions=revisions)
-            remember_rows(folder, splits)
+    with ExitStack() as stack:
+        if team().is_first:
+            stack.enter_context(handed_back(folder.path))
+            stack.enter_context(folder.claimed())
+        stack.enter_context(shortages_explained(folder.path, room))
+        if team().is_first:
+            stack.enter_context(_recording(settings, folder, splits, revisions))
             before_training(settings, description, plan.execution, place, folder.exchange)
-            if newest := rewind(folder, selection):
-                logger.info("Resuming from step %d.", newest)
-            examiner = examiner_for(settings, plan.exam, plan.renderer, scorer, selection, place)
-            with assembled(settings, description, plan, examiner) as trainer:
-                trainer.origins, trainer.retries_unscored = Origins(plan.dataset, plan.origin), True
-                trainer.train(folder.checkpoint(newest) if newest else None)
+        if newest := team().told(lambda: rewind(folder, selection)):
+            logger.info("Resuming from step %d.", newest)
+        examiner = examiner_for(settings, plan.exam, plan.renderer, scorer, selection, place)
+        examiner = examiner if team().is_first else replace(examiner, reports_to=None)
+        with assembled(settings, description, plan, examiner) as trainer:
+            trainer.origins, trainer.retries_unscored = Origins(plan.dataset, plan.origin), True
+            trainer.train(folder.checkpoint(newest) if newest else None)
+
+
+@contextmanager
+def _recording(settings: Settings, folder: RunFolder, splits: Splits, revisions: dict[str, Any]) -> Iterator[None]:
+    # Again, because another process may have had the folder until now.
+    _refuse_changes(settings, folder, splits, revisions)
+    with (
+        folder.running(),
+        team().last_words(lambda failed: folder.update(status="failed" if failed else "interrupted")),
+        logged_to(folder.logs / "train.log"),
+        _saying_how_to_go_on(folder),
+    ):
+        folder.update(settings=settings.model_dump(mode="json"), revisions=revisions)
+        remember_rows(folder, splits)
+        yield
+
+
+def _refuse_unlike_ranks(settings: Settings, revisions: dict[str, Any]) -> None:
+    """On several machines, one path can name different files."""
+    first, *others = team().gathered(settings.model_dump(mode="json") | revisions | {"output_dir": settings.run_path})
+    for rank, theirs in enumerate(others, 1):
+        if unlike := [name for name in first if theirs[name] != first[name]]:
+            raise InputError(f"Ranks 0 and {rank} differ in {unlike[0]}. Give all the same flags and the same files.")
 
 
 def _recorded(folder: RunFolder) -> dict[str, Any]:

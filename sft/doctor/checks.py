@@ -16,6 +16,7 @@ from sft.doctor.resources import check_cache, check_disk, check_ram
 from sft.engine.docker.siblings import Siblings
 from sft.engine.server import Place
 from sft.errors import InputError
+from sft.ranks.team import team
 from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
 from sft.training.execution import Execution
@@ -41,7 +42,8 @@ def before_training(
     settings: Settings, description: ModelDescription, execution: Execution, place: Place | None, exchange: Path
 ) -> None:
     """Call with the run folder claimed, before the weights load. The first failure is an `InputError`."""
-    _heed(_quick(settings, Sizes.given(execution.footprint, description, execution.parked), execution.optimizer))
+    sizes = Sizes.given(execution.whole, description, execution.parked * team().on_this_machine)
+    _heed(_quick(settings, sizes, execution.optimizer))
     if isinstance(place, Siblings):
         place.prepare(exchange)
         _heed(check_image(place))

@@ -42,13 +42,12 @@ def tensor_parallel(wanted: int | None, gpus: int, config: Any, weight_bytes: in
     `memory` is one GPU's, and None without one.
     """
     heads, key_heads = attention_heads(config)
-    sizes = [size for size in range(1, gpus + 1) if not gpus % size]
-    possible = [size for size in sizes if not heads % size and not max(key_heads, size) % min(key_heads, size)]
+    possible = possible_spreads(gpus, config)
     if wanted is None:
         fitting = (size for size in possible if memory is None or weight_bytes / size <= _WEIGHTS_SHARE * memory)
         return next(fitting, possible[-1])
     choices = " or ".join(map(str, possible))
-    if wanted not in sizes:
+    if gpus % wanted:
         raise InputError(f"--tensor_parallel {wanted} does not divide --gpus {gpus}. Change --gpus, or use {choices}.")
     if wanted not in possible:
         raise InputError(
@@ -56,6 +55,12 @@ def tensor_parallel(wanted: int | None, gpus: int, config: Any, weight_bytes: in
             f"evenly. Use {choices}."
         )
     return wanted
+
+
+def possible_spreads(gpus: int, config: Any) -> list[int]:
+    heads, key_heads = attention_heads(config)
+    sizes = [size for size in range(1, gpus + 1) if not gpus % size]
+    return [size for size in sizes if not heads % size and not max(key_heads, size) % min(key_heads, size)]
 
 
 def attention_heads(config: Any) -> tuple[int, int]:

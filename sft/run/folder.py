@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
@@ -20,6 +21,7 @@ from sft.run.selection import Selection
 
 FORMAT = 1
 _PACKAGES = ["sft", "torch", "transformers", "trl", "peft", "datasets", "bitsandbytes", "vllm"]
+_UPDATING = threading.Lock()
 
 
 class RunFolder:
@@ -59,6 +61,8 @@ class RunFolder:
             shutil.rmtree(self.exchange, ignore_errors=True)
             yield
         finally:
+            with suppress(OSError):
+                self.exchange.rmdir()
             lock.release()
 
     def record(self) -> dict[str, Any]:
@@ -75,7 +79,8 @@ class RunFolder:
 
     def update(self, **fields: Any) -> None:
         first = {"format": FORMAT, "status": "running", "best_step": None}
-        atomic.write_json(self._record, first | self.record() | fields)
+        with _UPDATING:
+            atomic.write_json(self._record, first | self.record() | fields)
 
     @contextmanager
     def running(self) -> Iterator[None]:

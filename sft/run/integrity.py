@@ -6,7 +6,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-_TORCH_FILES = ["optimizer.pt", "scheduler.pt", "rng_state.pth"]
+
+def optimizer_files(checkpoint: Path, shards: int | None = None) -> list[Path]:
+    """A sharded optimizer has one for each rank. Without `shards`, their number is read from those that are there."""
+    if shards is None:
+        found = next(checkpoint.glob("optimizer-*-of-*.pt"), None)
+        shards = int(count) if found and (count := found.stem.rpartition("-")[2]).isdecimal() else 1
+    if shards < 2:
+        return [checkpoint / "optimizer.pt"]
+    return [checkpoint / f"optimizer-{rank}-of-{shards}.pt" for rank in range(shards)]
 
 
 def has_weights(checkpoint: Path) -> bool:
@@ -30,4 +38,5 @@ def is_resumable(checkpoint: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return False
     # torch's files are zip archives, whose directory is their last bytes.
-    return all(zipfile.is_zipfile(checkpoint / name) for name in _TORCH_FILES) and has_weights(checkpoint)
+    files = [*optimizer_files(checkpoint), checkpoint / "scheduler.pt", checkpoint / "rng_state.pth"]
+    return all(map(zipfile.is_zipfile, files)) and has_weights(checkpoint)

@@ -28,7 +28,11 @@ _OURS = {
     "load_best_model_at_end": "the best model is written to best/",
     "save_only_model": "checkpoints must stay resumable",
     "enable_jit_checkpoint": "a run that it stops would pass for finished",
-    "push_to_hub": "upload best/ when the run has ended",
+    **dict.fromkeys(
+        ["push_to_hub", "hub_model_id", "hub_private_repo", "hub_strategy", "hub_always_push", "hub_revision"],
+        "use --push_to_hub",
+    ),
+    **dict.fromkeys(["fsdp", "fsdp_config", "deepspeed", "parallelism_config"], "use --gpus and --shard"),
     "model_init_kwargs": "sft loads the model",
     "hub_token": "put tokens in HF_TOKEN, which is never written down",
     **dict.fromkeys(["eval_strategy", "eval_steps", "eval_on_start", "eval_delay"], "use --eval_steps"),
@@ -57,7 +61,7 @@ class RecipeSettings(Group):
     """The peak of a cosine schedule with 10% warm-up."""
 
     batch_size: PositiveInt = 4
-    """Rows in one optimizer step."""
+    """Rows in one optimizer step, over all GPUs."""
 
     epochs: PositiveFloat = 1
     """Passes over the training rows."""
@@ -73,6 +77,9 @@ class RecipeSettings(Group):
 
     fast_step: bool = True
     """Where the model suits it, put a step's rows end to end. `false` always takes TRL's own step."""
+
+    shard: bool | None = None
+    """On several GPUs, give each a slice of the model (FSDP2) and not a copy. Default: if a copy does not fit."""
 
     eval_steps: PositiveFloat = 0.1
     """Evaluate every this many steps or, below 1, this share of the run. Also at the first and last step."""

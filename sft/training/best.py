@@ -1,7 +1,8 @@
 """Writing `best/` from the best step's checkpoint, and proving that it is what was scored."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ from peft import PeftModel
 
 from sft.data.rendering import Renderer
 from sft.errors import InputError
+from sft.ranks.team import team
 from sft.run import atomic
 from sft.run.folder import RunFolder
 from sft.run.selection import Selection
 from sft.training.export import link_weights, write_description, write_weights
 from sft.training.model import load_checkpoint
-from sft.training.weights import weight_stream
+from sft.training.parallel.sharding import is_sharded
+from sft.training.weights import drain, weight_stream
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,14 @@ def write_best(
     model: Any, renderer: Renderer, run: RunFolder, selection: Selection, inherited: Collection[int]
 ) -> None:
     """`inherited` are the steps that an earlier process saved, maybe on another device."""
+    if team().is_first:
+        _write(model, renderer, run, selection, inherited)
+    while checkpoint := team().told(lambda: None):  # The first rank needs this one's shards.
+        with _holding(model, checkpoint):
+            drain(weight_stream(model))
+
+
+def _write(model: Any, renderer: Renderer, run: RunFolder, selection: Selection, inherited: Collection[int]) -> None:
     evaluations = run.evaluations()
     step = selection.best_step(evaluations)
     if step is None:
@@ -44,10 +55,18 @@ def write_best(
 
 
 def _write_loaded(model: Any, checkpoint: Path, folder: Path) -> str:
+    if is_sharded(model):
+        team().told(lambda: checkpoint)
+    with _holding(model, checkpoint):
+        return write_weights(weight_stream(model), folder)
+
+
+@contextmanager
+def _holding(model: Any, checkpoint: Path) -> Iterator[None]:
     live = {p: p.detach().clone() for p in model.parameters() if p.requires_grad}
     try:
         load_checkpoint(model, checkpoint)
-        return write_weights(weight_stream(model), folder)
+        yield
     finally:
         for parameter, value in live.items():
             parameter.data.copy_(value)

@@ -79,6 +79,10 @@ class CheckpointWriter:
             self._jobs[0].exception()  # Waits. A job stays listed if a signal ends the wait.
             self._jobs.pop(0).result()
 
+    def finish(self) -> None:
+        """Like `wait`, from another thread, and with no more jobs to come."""
+        self._thread.shutdown()
+
     def close(self) -> None:
         try:
             self.wait()

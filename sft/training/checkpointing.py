@@ -13,23 +13,26 @@ from typing import Any
 import torch
 from peft import PeftModel
 from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_callback import ExportableState
 
 from sft.data.rendering import Renderer
 from sft.engine.interface import Bucket
+from sft.ranks.team import team
 from sft.run import atomic
 from sft.run.folder import RunFolder
+from sft.run.integrity import optimizer_files
 from sft.run.selection import Selection
 from sft.training.checkpoint_writer import CheckpointWriter
 from sft.training.export import write_description, write_weights
-from sft.training.fast.trainer import FastTrainer
 from sft.training.model import load_checkpoint
+from sft.training.parallel.sharding import each_ranks
+from sft.training.parallel.trainer import ParallelTrainer
 from sft.training.pinned import Reserve
-from sft.training.weights import weight_stream
+from sft.training.weights import drain, weight_stream
 
 
-class CheckpointingTrainer(FastTrainer):
+class CheckpointingTrainer(ParallelTrainer):
     """Train inside `checkpointing`."""
 
     saves_in_background = False
@@ -47,19 +50,20 @@ class CheckpointingTrainer(FastTrainer):
         """Inside, `args` is a copy. On leaving, every checkpoint is on disk."""
         given = self.args
         self._renderer, self._selection, self._keep = renderer, selection, given.save_total_limit
-        self._saved = set(self.run.checkpoints())
+        self._saved = set(team().told(self.run.checkpoints))
         self._writer = CheckpointWriter(self.saves_in_background, self.reserve)
         self.args = copy.copy(given)
         self.args.save_total_limit = None  # Trainer would delete checkpoints by its own idea of the best.
         try:
-            with closing(self._writer):
+            with team().last_words(lambda failed: self._writer.finish()), closing(self._writer):
                 self._settle()  # The last process may have died between a score and this.
                 yield
         finally:
             self.args = given
 
     def _settle(self) -> None:
-        self.run.settle(self._selection, self._keep)
+        if team().is_first:
+            self.run.settle(self._selection, self._keep)
 
     def _write_later(self, write: Callable[[Path], object]) -> None:
         def noting_failure(folder: Path) -> None:
@@ -79,6 +83,8 @@ class CheckpointingTrainer(FastTrainer):
 
     def _save_state_again(self) -> None:
         """A checkpoint is made before its step is scored. This adds the score, and what callbacks made of it."""
+        if not team().is_first:
+            return
         for callback in self.callback_handler.callbacks:
             name = type(callback).__name__
             if isinstance(callback, ExportableState) and isinstance(self.state.stateful_callbacks.get(name), dict):
@@ -98,22 +104,30 @@ class CheckpointingTrainer(FastTrainer):
         step = self.state.global_step
         if step not in self._saved:
             self._saved.add(step)
-            token, self.args.hub_token = self.args.hub_token, None  # Trainer pickles its arguments.
-            try:
-                with self._writer.writing(self.run.checkpoint(step)) as partial:
-                    self._staging = partial.with_name(f"{partial.name}-parent")
-                    Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
-                    (self._staging / self.run.checkpoint(step).name).rename(partial)
-            finally:
-                if self._staging:
-                    shutil.rmtree(self._staging, ignore_errors=True)
-                self.args.hub_token, self._staging = token, None
-            self._writer.then(self._settle)
-            if self.args.push_to_hub:
-                self._writer.wait()
-                super()._push_from_checkpoint(str(self.run.checkpoint(step)))
+            if team().is_first:
+                self._write_checkpoint(model, trial, step)
+            elif self._slices:
+                drain(weight_stream(self.model))
+                drain(each_ranks(self.optimizer.state_dict(), self.args.device))
+            team().wait()
         if self.control.should_save:  # Callbacks are about to be told that it is there.
             self._writer.wait()
+
+    def _write_checkpoint(self, model: Any, trial: Any, step: int) -> None:
+        token, self.args.hub_token = self.args.hub_token, None  # Trainer pickles its arguments.
+        try:
+            with self._writer.writing(self.run.checkpoint(step)) as partial:
+                self._staging = partial.with_name(f"{partial.name}-parent")
+                Trainer._save_checkpoint(self, model, trial)  # Past TRL's, which adds a model card to the run.
+                (self._staging / self.run.checkpoint(step).name).rename(partial)
+        finally:
+            if self._staging:
+                shutil.rmtree(self._staging, ignore_errors=True)
+            self.args.hub_token, self._staging = token, None
+        self._writer.then(self._settle)
+        if self.args.push_to_hub:
+            self._writer.wait()
+            super()._push_from_checkpoint(str(self.run.checkpoint(step)))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if not self._staging or not output_dir or isinstance(self.model, PeftModel):
@@ -128,7 +142,20 @@ class CheckpointingTrainer(FastTrainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         state = self._writer.snapshot(self.optimizer.state_dict())
-        self._write_later(lambda folder: torch.save(state, folder / OPTIMIZER_NAME))
+
+        def write(folder: Path) -> None:
+            states = each_ranks(state, self.args.device) if self._slices else iter([state])
+            for path in optimizer_files(folder, team().size if self._slices else 1):
+                torch.save(next(states), path)
+
+        self._write_later(write)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if not self._slices or not checkpoint:
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        own = optimizer_files(Path(checkpoint), team().size)[team().rank]
+        self.optimizer.load_state_dict(torch.load(own, "cpu", weights_only=True))
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Trainer calls this before the weights are written, so `_save_checkpoint` pushes afterwards."""

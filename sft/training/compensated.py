@@ -32,10 +32,10 @@ class CompensatedAdamW(FlashAdamW):
         for parameter, group in self._parameters():
             self._ensure_state_initialized(parameter, group)
 
-    def clip_and_magnify(self) -> torch.Tensor:
-        """Returns the norm before either."""
+    def clip_and_magnify(self, norm: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the norm before either. Sharded gradients come with their `norm`."""
         gradients = [parameter.grad for parameter, _ in self._parameters() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = torch.nn.utils.get_total_norm(gradients) if norm is None else norm
         torch._foreach_mul_(gradients, (self._limit / (norm + 1e-6)).clamp(max=1) * self._factor)
         return norm
 

@@ -62,7 +62,9 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         else:
             scorer = load_scorer(resolve(EvaluationSettings, {"score": score_func}), metric)
         # `loss`, lower being better, is what TrainingArguments fills in by itself.
-        scorer = scorer.rehearse([], "final" if metric == "loss" else None, [Attempt.perfect(row) for row in rows])
+        scorer = scorer.rehearse(
+            attempts=[Attempt.perfect(row) for row in rows], otherwise="final" if metric == "loss" else None
+        )
         selection = Selection(
             scorer.metric, scorer.metric == metric and getattr(args, "greater_is_better", None) is False
         )
@@ -116,7 +118,7 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
             evaluation = evaluator.evaluate(self.state.global_step, self.optimizer, save=lambda evaluation: None)
         if evaluation.status != "scored":
             raise (EngineError if evaluation.status == "failed" else ScorerError)(evaluation.error)
-        return self._publish(evaluation, metric_key_prefix)
+        return self._publish(evaluation.metrics, metric_key_prefix)
 
     def _compare_with_trls_rendering(self, exam: Exam) -> None:
         rows, args = self.eval_dataset, self.args

@@ -1,6 +1,7 @@
 """How a run is carried out on this machine, decided before any weights load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 import torch
 
 from sft.data.examples import Exam
+from sft.engine.spread import first_gpus
+from sft.errors import InputError
+from sft.ranks.team import team
 from sft.settings import Settings
 from sft.training.description import ModelDescription, context_of
 from sft.training.fast.flat import why_not_flat
 from sft.training.fast.graphs import LONGEST_GRAPH
 from sft.training.host_memory import spare_ram
-from sft.training.memory import GIB, Footprint, measure_gpu
+from sft.training.memory import GIB, Footprint, Gpu, measure_gpu
 from sft.training.model import model_without_weights, training_dtype
-from sft.training.optimizer import optimizer_name
+from sft.training.optimizer import optimizer_name, saved_state
+from sft.training.parallel.layout import sharding_choices, spread_engines, why_not_sharded
 from sft.training.recipe import training_arguments
 from sft.training.step_plan import StepPlan, plan_step
 from sft.training.swap_plan import Plan, plan_swap
@@ -34,10 +39,15 @@ class Execution:
     """The model without its weights."""
     longest_row: int
     footprint: Footprint
+    """On one GPU."""
     step: StepPlan
     swap: Plan | None
     """None for the embedded engine."""
     saves_in_background: bool
+    whole: Footprint
+    """As if it were not sharded."""
+    ranks: int = 1
+    sharded: bool = False
 
     @property
     def graphs(self) -> bool:
@@ -61,7 +71,9 @@ class Execution:
         return size and size + _PADDING
 
     def describe_step(self) -> str:
-        return f"Step: {self.step}{', replayed as CUDA graphs' if self.graphs else ''}. Optimizer: {self.optimizer}."
+        step = f"Step: {self.step}{', replayed as CUDA graphs' if self.graphs else ''}. Optimizer: {self.optimizer}."
+        held = "a slice of the model (FSDP2)" if self.sharded else "a copy of the model"
+        return f"{step} {self.ranks} ranks share each step's rows, and each holds {held}." if self.ranks > 1 else step
 
     def __str__(self) -> str:
         sizes = self.footprint
@@ -80,6 +92,7 @@ def plan_execution(
     exam: Exam,
     uses_vllm: bool,
     test: Exam | None = None,
+    has_images: bool = False,
 ) -> Execution:
     """`lengths` are those of the training rows, in tokens."""
     dtype = training_dtype()
@@ -87,30 +100,54 @@ def plan_execution(
     pack = settings.max_length or max(longest, min(_PACK, context_of(model.config)))
     arguments = training_arguments(settings, dtype, pack)
     outline = model_without_weights(model, settings, dtype)
-    optimizer = optimizer_name(settings)
-    footprint = Footprint.of(outline, optimizer, dtype.itemsize, quantized=bool(settings.qlora))
-    gpu = measure_gpu(arguments.device)
+    optimizer, saved_parts = team().told(lambda: (optimizer_name(settings), len(saved_state(settings))))
+    whole = Footprint.of(outline, optimizer, dtype.itemsize, quantized=bool(settings.qlora))
+    first_gpus(settings.gpus)
+    # `inspect` plans alone for ranks that are not there.
+    ranks, here = max(team().size, settings.gpus), min(team().gathered(max(team().on_this_machine, settings.gpus)))
+    gpu = _smallest(team().gathered(measure_gpu(arguments.device)))
     row = pack if arguments.packing else longest
-    obstacle = why_not_flat(model.config, arguments, row) if settings.fast_step else "--fast_step is off"
+    not_flat = why_not_flat(model.config, arguments, row) if settings.fast_step else "--fast_step is off"
     checkpointing = arguments.gradient_checkpointing if "gradient_checkpointing" in settings.trainer else None
     sizes = [arguments.max_length] if arguments.packing else lengths
-    step = plan_step(footprint, sizes, settings.batch_size, gpu, obstacle, checkpointing)
-    arguments.per_device_train_batch_size = step.rows
-    arguments.gradient_accumulation_steps = settings.batch_size // step.rows
-    arguments.gradient_checkpointing = step.checkpointing
 
-    graphs = (
-        gpu is not None
-        and dtype == torch.bfloat16
-        and 0 < (step.flat_budget or 0) <= LONGEST_GRAPH
-        and not (step.checkpointing or arguments.packing or settings.qlora)
-    )
-    kept = footprint.activations(step.peak) if graphs else 0
-    swap = (
-        plan_swap(settings.swap, footprint, exam, gpu, step.peak, kept, test=test, samples=settings.samples)
-        if uses_vllm
-        else None
-    )
-    # A snapshot must fit beside what parking takes. An adapter is saved too quickly to need one.
-    background = not (settings.lora or settings.qlora) and 3 * (footprint.weights + footprint.optimizer) < spare_ram()
-    return Execution(dtype, arguments, optimizer, outline, longest, footprint, step, swap, background)
+    def planned(sharded: bool) -> Execution:
+        footprint, obstacle = (whole.sharded(ranks), "the model is sharded") if sharded else (whole, not_flat)
+        step = plan_step(footprint, sizes, settings.batch_size, gpu, obstacle, checkpointing, ranks)
+        graphs = (
+            gpu is not None
+            and dtype == torch.bfloat16
+            and 0 < (step.flat_budget or 0) <= LONGEST_GRAPH
+            and not (step.checkpointing or arguments.packing or settings.qlora)
+        )
+        kept = footprint.activations(step.peak) if graphs else 0
+
+        def swap_of(sizes: Footprint) -> Plan:
+            return plan_swap(settings.swap, sizes, exam, gpu, step.peak, kept, not sharded, test, settings.samples)
+
+        swap = spread_engines(settings.tensor_parallel, here, model.config, footprint, swap_of) if uses_vllm else None
+        # A snapshot must fit beside what parking takes. An adapter is saved too quickly to need one.
+        fits = (2 + here) * (whole.weights + whole.optimizer) < spare_ram()
+        background = fits and team().is_first and not (sharded or settings.lora or settings.qlora)
+        return Execution(
+            dtype, arguments, optimizer, outline, longest, footprint, step, swap, background, whole, ranks, sharded
+        )
+
+    obstacle = why_not_sharded(settings, optimizer, uses_vllm, has_images)
+    execution = _first_that_fits(planned, sharding_choices(settings, ranks, saved_parts, obstacle))
+    arguments.per_device_train_batch_size = execution.step.rows
+    arguments.gradient_accumulation_steps = settings.batch_size // execution.step.rows
+    arguments.gradient_checkpointing = execution.step.checkpointing
+    return execution
+
+
+def _smallest(gpus: list[Gpu | None]) -> Gpu | None:
+    """All ranks must come to the same plan."""
+    return min(filter(None, gpus), key=lambda gpu: gpu.ours, default=None)
+
+
+def _first_that_fits(planned: Callable[[bool], Execution], choices: list[bool]) -> Execution:
+    for sharded in choices[:-1]:
+        with suppress(InputError):
+            return planned(sharded)
+    return planned(choices[-1])

@@ -17,6 +17,7 @@ from sft.data.rendering import REMEMBERED_FORMS, Renderer
 from sft.engine.handover import checksum_of, summed, write_bucket
 from sft.engine.inside.checksum import Checksum
 from sft.engine.interface import Bucket
+from sft.training.parallel.sharding import class_of
 from sft.training.weights import plain_model, tied_copies
 
 
@@ -25,7 +26,7 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     plain = plain_model(model)
     config = copy.deepcopy(plain.config)
-    config.architectures = [type(plain).__name__]
+    config.architectures = [class_of(plain).__name__]
     config.dtype = plain.dtype
     vars(config).pop("quantization_config", None)
     for part in (config, config.get_text_config()):
@@ -33,7 +34,7 @@ def write_description(model: Any, renderer: Renderer, folder: Path) -> None:
         if not tied_copies(model):
             part.tie_word_embeddings = False
     if plain._auto_class is not None:
-        custom_object_save(plain, folder, config=config)
+        custom_object_save(object.__new__(class_of(plain)), folder, config=config)
     config.save_pretrained(folder)
 
     generation = copy.deepcopy(plain.generation_config)

@@ -27,9 +27,10 @@ class NotFinite(NamedTuple):
 
 
 class Losses:
-    def __init__(self, log: Path, first_step: int, may_overflow: bool) -> None:
+    def __init__(self, log: Path | None, first_step: int, may_overflow: bool) -> None:
         """`may_overflow` is for fp16, whose scaler finds its range by overflowing and skips those steps."""
-        training_log.rewind(log, first_step)
+        if log:
+            training_log.rewind(log, first_step)
         self._log, self._may_overflow = log, may_overflow
         self._began = time.monotonic()
         self._parts: list[torch.Tensor] = []
@@ -67,7 +68,7 @@ class Losses:
             if math.isfinite(loss):
                 seconds = round(step.seconds, 3)
                 sound.append(LoggedStep(step=step.number, loss=loss, learning_rate=step.learning_rate, seconds=seconds))
-        if sound:
+        if sound and self._log:
             training_log.append(self._log, sound)
         return fault
 

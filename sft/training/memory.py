@@ -1,7 +1,7 @@
 """What a model takes of the GPU, and what the GPU has."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -73,6 +73,22 @@ class Footprint:
             hidden_per_token=hidden * itemsize,
             layers=config.num_hidden_layers,
             vocabulary=config.vocab_size,
+        )
+
+    def sharded(self, ranks: int) -> "Footprint":
+        """One rank's. The embeddings and two layers are whole while they run, and so are their gradients."""
+        running = 4 * (self.largest + self.weights // self.layers)
+        slices = 1 if self.adapters else ranks
+        parts = {"gradients": self.gradients // slices + running, "optimizer": self.optimizer // slices}
+        return replace(self, weights=self.weights // ranks, **parts)
+
+    def served_by(self, gpus: int, key_heads: int) -> "Footprint":
+        """With one GPU's part of a tensor-parallel engine."""
+        return replace(
+            self,
+            engine_weights=self.engine_weights // gpus,
+            engine_weights_fp8=self.engine_weights_fp8 // gpus,
+            cache_per_token=self.cache_per_token // min(gpus, key_heads),
         )
 
     def training(self, tokens: int, checkpointing: bool) -> int:

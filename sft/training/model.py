@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Bits
 from sft.errors import InputError, one_line
 from sft.settings import Settings
 from sft.training.description import ModelDescription, takes_images
+from sft.training.parallel.sharding import class_of, cut_like
 
 
 def training_device() -> str:
@@ -87,7 +88,9 @@ def load_checkpoint(model: Any, checkpoint: Path) -> None:
         _load_adapter(model, str(checkpoint))
     else:
         # Trainer would match saved names against live ones, and only warn in the models where they differ.
-        model.load_state_dict(_complete(type(model), str(checkpoint), dtype=model.dtype).state_dict())
+        saved = _complete(class_of(model), str(checkpoint), dtype=model.dtype).state_dict()
+        for name, live in model.state_dict().items():
+            live.copy_(cut_like(live, saved.pop(name)))
 
 
 def _kind(config: Any) -> Any:

@@ -1,13 +1,13 @@
 """Which optimizer a run takes."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer import OPTIMIZER_NAME
 
 from sft.errors import InputError
 from sft.run.folder import RunFolder
-from sft.run.integrity import is_resumable
+from sft.run.integrity import is_resumable, optimizer_files
 from sft.settings import Settings
 from sft.training.model import training_dtype
 
@@ -22,16 +22,21 @@ def optimizer_name(settings: Settings) -> str:
     if "optim" in given or "optim_args" in given:
         return str(given.get("optim", PORTABLE))
     suits = training_dtype() == torch.bfloat16 and _clips(given.get("max_grad_norm", 1))
-    run = RunFolder(settings.run_path)
-    newest = next(filter(is_resumable, map(run.checkpoint, reversed(run.checkpoints()))), None)
-    if newest is None:
+    if not (files := saved_state(settings)):
         return COMPENSATED if suits else PORTABLE
-    saved = torch.load(newest / OPTIMIZER_NAME, "cpu", mmap=True, weights_only=True)
+    saved = torch.load(files[0], "cpu", mmap=True, weights_only=True)
     if "master_bytewidth" not in saved["param_groups"][0]:
         return PORTABLE
     if not suits:
-        raise InputError(f"The optimizer of {run.path} needs a GPU with bf16. Resume it on one.")
+        raise InputError(f"The optimizer of {settings.run_path} needs a GPU with bf16. Resume it on one.")
     return COMPENSATED
+
+
+def saved_state(settings: Settings) -> list[Path]:
+    """The optimizer's files in the checkpoint that the run would resume from."""
+    run = RunFolder(settings.run_path)
+    newest = next(filter(is_resumable, map(run.checkpoint, reversed(run.checkpoints()))), None)
+    return optimizer_files(newest) if newest else []
 
 
 def _clips(limit: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from sft.settings.engine import SwapMode
 from sft.training.fixed_memory import FixedMemory, FixedModel
+from sft.training.parallel.sharding import own_part
 from sft.training.pinned import ALIGNMENT, Reserve, pinned
 
 _SLAB = 512 << 20
@@ -17,7 +18,7 @@ _SLAB = 512 << 20
 
 def model_tensors(model: Any) -> list[torch.Tensor]:
     parameters = list(model.parameters())
-    return [*parameters, *model.buffers(), *(p.grad for p in parameters if p.grad is not None)]
+    return list(map(own_part, [*parameters, *model.buffers(), *(p.grad for p in parameters if p.grad is not None)]))
 
 
 def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
@@ -109,8 +110,8 @@ class _Lot:
             storage.resize_(0)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        own = tensor.untyped_storage()
-        place = next((place for storage, place in self._parked if storage is own), None) if self._vacated else None
+        own = tensor.untyped_storage() if self._vacated else None
+        place = next((place for storage, place in self._parked if storage is own), None)
         if place is None:
             return tensor
         return place.view(tensor.dtype)[tensor.storage_offset() :].as_strided(tensor.shape, tensor.stride())

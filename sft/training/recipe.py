@@ -11,6 +11,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from trl import SFTConfig
 
 from sft.errors import InputError, one_line, suggestion
+from sft.ranks.team import team
 from sft.settings import Settings
 
 
@@ -40,6 +41,8 @@ def training_arguments(settings: Settings, dtype: torch.dtype, pack_length: int)
         "eval_on_start": True,
         "save_total_limit": settings.keep_checkpoints,
     }
+    if not team().is_first:
+        ours |= {"report_to": "none", "disable_tqdm": True}
     passed = _typed(settings.trainer)
     try:
         arguments = SFTConfig(**defaults | passed | ours)

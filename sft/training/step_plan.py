@@ -20,7 +20,7 @@ _CPU_PASS = 512
 @dataclass(frozen=True)
 class StepPlan:
     rows: int
-    """Rows that TRL takes at once."""
+    """Rows that TRL takes at once, over all ranks."""
     peak: int
     checkpointing: bool = False
     flat_budget: int | None = None
@@ -41,6 +41,7 @@ def plan_step(
     gpu: Gpu | None,
     why_not_flat: str | None,
     checkpointing: bool | None = None,
+    ranks: int = 1,
 ) -> StepPlan:
     """The quickest way that fits, beside a sleeping engine if any does.
 
@@ -50,7 +51,8 @@ def plan_step(
     longest, ways = int(sizes.max()), []
     recomputing = (False, True) if checkpointing is None else (checkpointing,)
     if why_not_flat is None:
-        usual = batch * sizes.mean() + 2.5 * math.sqrt(batch) * sizes.std()
+        own = math.ceil(batch / ranks)
+        usual = own * sizes.mean() + 2.5 * math.sqrt(own) * sizes.std()
         most = max(longest, min(usual, _GPU_PASS if gpu else _CPU_PASS))
         for recompute, tokens in product(recomputing, (most, max(longest, most / 2), longest)):
             budget = math.ceil(tokens / LENGTH_STEP) * LENGTH_STEP
@@ -59,7 +61,8 @@ def plan_step(
         divisors = [rows for rows in range(batch, 0, -1) if batch % rows == 0]
         for recompute, rows in product(recomputing, divisors):
             if rows == batch or recompute == recomputing[-1]:
-                ways.append(StepPlan(rows, model.training(rows * longest, recompute), recompute, None, why_not_flat))
+                peak = model.training(math.ceil(rows / ranks) * longest, recompute)
+                ways.append(StepPlan(rows, peak, recompute, None, why_not_flat))
     if gpu is None:
         return ways[0]
     for engine in (ENGINE_ASLEEP, LEAN_ENGINE_ASLEEP, 0):
@@ -68,5 +71,6 @@ def plan_step(
                 return way
     raise InputError(
         f"Training needs about {ways[-1].peak / GIB:.1f} GiB, and this GPU has {gpu.ours / GIB:.1f} GiB free. "
-        f"Train less with --lora or --qlora, shorten the longest row ({longest} tokens), or free the GPU."
+        f"Train less with --lora or --qlora, shorten the longest row ({longest} tokens), free the GPU, "
+        "or add more with --gpus."
     )

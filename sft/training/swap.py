@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from sft.engine.interface import Answer, Bucket, Questions
 from sft.engine.server import Launch, Place
 from sft.engine.vllm import Vllm
 from sft.errors import EngineError
+from sft.ranks.team import team
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
 from sft.settings.engine import SwapMode
@@ -49,6 +50,7 @@ class Swap:
         self.has_started = False
         self._model, self._renderer, self._dtype = model, renderer, dtype
         self._place, self._run, self._settings = place, run, settings
+        self._exchange = run.exchange / f"rank-{team().rank}" if team().size > 1 else run.exchange
         self._device: torch.device = model.device
         if self._device.type == "meta":
             self._device = torch.device(training_device())
@@ -63,7 +65,7 @@ class Swap:
 
     def launch(self) -> None:
         """Let the engine start while the trainer gets ready. It takes its share of the GPU until `put_to_sleep`."""
-        write_description(self._model, self._renderer, self._run.exchange / "model")
+        write_description(self._model, self._renderer, self._exchange / "model")
         flags = serve_flags(
             self.plan.engine,
             dtype=str(self._dtype).removeprefix("torch."),
@@ -72,9 +74,11 @@ class Swap:
             user=self._settings.vllm,
         )
         gpus = [self._device.index] if self._device.type == "cuda" else []
-        launch = Launch(self._run.exchange, flags, self._run.logs / "vllm.log", gpus)
+        self._launched = self._start(Launch(self._exchange, flags, self._run.logs / "vllm.log", gpus))
+
+    def _start(self, launch: Launch) -> Vllm:
         logger.info("Starting vLLM. Its log is %s.", launch.log)
-        self._launched = Vllm(self._place, launch, self._settings.stall_timeout, wait=False)
+        return Vllm(self._place, launch, self._settings.stall_timeout, wait=False)
 
     def put_to_sleep(self) -> None:
         """Wait for the engine that `launch` started, if there is one."""
@@ -94,8 +98,7 @@ class Swap:
         try:
             checksum, answers = swap(questions, optimizer, watch)
             self._parking.bring_back()
-            # While the optimizer is on its way back.
-            spot_check(self._model, questions, answers, self.plan.engine.quantized)
+            self._spot_check(questions, answers)  # While the optimizer is on its way back.
         except BaseException:
             self.stop()  # The trainer needs the room, and the engine's state is unknown.
             self._parking.bring_back()
@@ -104,6 +107,9 @@ class Swap:
             self._parking.wait()
             watch.lap("bring_back")
         return checksum, answers
+
+    def _spot_check(self, questions: Questions, answers: Sequence[Answer]) -> None:
+        spot_check(self._model, questions, answers, self.quantized)
 
     def _warm(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         engine = self._engine or self._start_asleep(optimizer, watch)
@@ -132,7 +138,7 @@ class Swap:
     def _cold(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         sent = Checksum()
         weights = handover.summed(self._weights_while_parking(optimizer), sent)
-        parcels = list(handover.by_file(weights, self._run.exchange))
+        parcels = list(handover.by_file(weights, self._exchange))
         watch.lap("hand_over")
         self._parking.vacate()
         watch.lap("park")
@@ -179,7 +185,7 @@ class Swap:
         if engine := self._engine or self._launched:
             engine.stop()
         self._engine = self._launched = None
-        shutil.rmtree(self._run.exchange, ignore_errors=True)
+        shutil.rmtree(self._exchange, ignore_errors=True)
 
     def answer_persistently(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         """`answer`, tried again with a new engine after a failure, and cold after a second."""

@@ -49,6 +49,7 @@ class Plan:
 
     def __str__(self) -> str:
         notes = {
+            f" Each engine is spread over {self.engine.tensor_parallel} GPUs.": self.engine.tensor_parallel > 1,
             " The weights are parked before they are handed over.": self.in_turns,
             " vLLM runs without CUDA graphs, to save memory.": self.engine.lean,
             " vLLM serves the weights in FP8, since they do not fit in 16 bits.": self.engine.quantized,

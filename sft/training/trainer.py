@@ -1,6 +1,7 @@
 """TRL's trainer, evaluating by generation."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from transformers import Trainer
 
 from sft.data.examples import Exam
 from sft.errors import InputError
+from sft.ranks.team import team
 from sft.run.evaluation import Evaluation
 from sft.run.rewinding import steps_owed
 from sft.training.best import write_best
@@ -39,7 +41,9 @@ class EvaluatingTrainer(WatchedTrainer):
     def __init__(self, model: Any, args: Any, *more: Any, **options: Any) -> None:
         super().__init__(model, args, *more, **options)
         if self.args.world_size > 1:
-            raise InputError("sft trains in one process on one GPU. Start it without torchrun or accelerate.")
+            raise InputError(
+                "This trainer runs in one process. For several GPUs, use launcher.py or train_and_evaluate."
+            )
         refuse_unmergeable(self.model)
         self._evaluator: Evaluator | None = None
 
@@ -49,9 +53,9 @@ class EvaluatingTrainer(WatchedTrainer):
             owed: dict[Path, int] = {}
             if resume_from_checkpoint:
                 resumed = resume_from_checkpoint.resolve()
-                owed = {self.run.checkpoint(step).resolve(): step for step in steps_owed(self.run)}
+                owed = {self.run.checkpoint(step).resolve(): step for step in team().told(lambda: steps_owed(self.run))}
                 self.args.eval_on_start = owed.pop(resumed, None) is not None
-            inherited = self.run.checkpoints()
+            inherited = set(self._saved)
             self._evaluator = self._make_evaluator(self.examiner.exam)
             try:
                 with closing(self._evaluator):
@@ -74,28 +78,37 @@ class EvaluatingTrainer(WatchedTrainer):
         if step:
             self._save_checkpoint(self.model, None)
         with self._signals.heeded():
-            evaluation = self._evaluator.evaluate(step, self.optimizer, self._record)
+            scores = self._scores(self._evaluator, step, self.optimizer, self._record)
         self._writer.then(self._settle)
-        metrics = self._publish(evaluation, metric_key_prefix)
+        metrics = self._publish(scores, metric_key_prefix)
         if step and metrics:
             self._note_the_best()  # Only now: callbacks compare the score with the best before it.
             self._save_state_again()
         self._stop_if_out_of_patience()
         return metrics
 
+    def _scores(
+        self, evaluator: Evaluator, step: int, optimizer: Any, record: Callable[[Evaluation], None]
+    ) -> dict[str, float]:
+        """The other ranks take part with their engines or their shards, and keep nothing."""
+        if team().is_first:
+            scores = evaluator.evaluate(step, optimizer, record).metrics
+        elif self.swap or self._is_sharded:
+            evaluator.evaluate(step, optimizer, lambda evaluation: None)
+        return team().told(lambda: scores)
+
     def _evaluate_again(self, step: int) -> None:
         assert self._evaluator
         logger.info("Step %d has no score, so it is evaluated again.", step)
         if step:
             load_checkpoint(self.model, self.run.checkpoint(step))
-        self._evaluator.evaluate(step, None, self._record)
+        self._scores(self._evaluator, step, None, self._record)
         self._writer.then(self._settle)
 
     def _test_the_best(self, exam: Exam) -> None:
         """On the engine that is already running."""
         self._writer.wait()
-        best, earlier = self.examiner.selection.best_step(self.run.evaluations()), self.run.test()
-        if best is None or (earlier and earlier.step == best and earlier.status == "scored"):
+        if (best := team().told(self._untested_best)) is None:
             return
         logger.info("Scoring the test set on step %d, the best.", best)
         if best != self.state.global_step:
@@ -109,19 +122,25 @@ class EvaluatingTrainer(WatchedTrainer):
         with self._signals.heeded():
             scorer = replace(self.examiner.scorer, metric="")  # The metric may be named for an evaluation set.
             examiner = replace(self.examiner, exam=exam, scorer=scorer, reports_to=None)
-            Evaluator(self.model, examiner, self.swap).evaluate(best, self.optimizer, record)
+            self._scores(Evaluator(self.model, examiner, self.swap), best, self.optimizer, record)
+
+    def _untested_best(self) -> int | None:
+        best, earlier = self.examiner.selection.best_step(self.run.evaluations()), self.run.test()
+        return None if earlier and earlier.step == best and earlier.status == "scored" else best
 
     def _record(self, evaluation: Evaluation) -> None:
         if evaluation.status in ("scored", "failed"):
             # A score function may catch what a signal raises and count a row as wrong. An engine may die of it.
             self._signals.raise_if_received()
+        if not team().is_first:
+            return
         # Answers that wait for a score are not given up for an attempt that has none.
         earlier = None if evaluation.status in ("answered", "scored") else self.run.evaluation(evaluation.step)
         if not earlier or earlier.status != "answered":
             self.run.save(evaluation)
 
     def _note_the_best(self) -> None:
-        evaluations = self.run.evaluations()
+        evaluations = self.run.evaluations() if team().is_first else []
         if (best := self.examiner.selection.best_step(evaluations)) is not None:
             self.state.best_metric = next(e for e in evaluations if e.step == best).metrics[self.examiner.scorer.metric]
             self.state.best_global_step = best
@@ -130,15 +149,15 @@ class EvaluatingTrainer(WatchedTrainer):
     def _stop_if_out_of_patience(self) -> None:
         selection = self.examiner.selection
         if selection.patience and not self.control.should_training_stop:
-            self.control.should_training_stop = selection.out_of_patience(self.run.evaluations())
+            self.control.should_training_stop = team().told(lambda: selection.out_of_patience(self.run.evaluations()))
             if self.control.should_training_stop:
                 logger.info(
                     "Stopping early at step %d of %d: %s is no better after --patience %d evaluations.",
                     *(self.state.global_step, self.state.max_steps, selection.metric, selection.patience),
                 )
 
-    def _publish(self, evaluation: Evaluation, prefix: str) -> dict[str, float]:
-        metrics = {f"{prefix}_{key}": value for key, value in evaluation.metrics.items()}
+    def _publish(self, scores: dict[str, float], prefix: str) -> dict[str, float]:
+        metrics = {f"{prefix}_{key}": value for key, value in scores.items()}
         if metrics:
             # Past TRL's `log`, which would use up the running means of the training metrics.
             Trainer.log(self, dict(metrics))

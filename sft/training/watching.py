@@ -6,8 +6,10 @@ import torch
 from transformers import ProgressCallback
 
 from sft.errors import TrainingError
+from sft.ranks.team import team
 from sft.training.checkpointing import CheckpointingTrainer
 from sft.training.losses import Losses, NotFinite
+from sft.training.parallel.sharding import own_part
 from sft.training.row_order import Origins, rows_of_step, seed_by_epoch
 from sft.training.signals import Signals
 
@@ -46,8 +48,8 @@ class WatchedTrainer(CheckpointingTrainer):
         if self._sound_at == self.state.global_step:
             return
         self._refuse_bad_losses()
-        trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
-        if not torch.nn.utils.get_total_norm(trained, torch.inf).isfinite():
+        trained = [own_part(parameter.detach()) for parameter in self.model.parameters() if parameter.requires_grad]
+        if not torch.nn.utils.get_total_norm([part for part in trained if part.numel()], torch.inf).isfinite():
             self._diverged(NotFinite(self.state.global_step, "the weights are not finite"))
         self._sound_at = self.state.global_step
 
@@ -70,7 +72,8 @@ class WatchedTrainer(CheckpointingTrainer):
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
         position = super()._init_training_state(*arguments, **options)
         may_overflow = self.accelerator.scaler is not None
-        self._losses = Losses(self.run.training_log, self.state.global_step, may_overflow)
+        log = self.run.training_log if team().is_first else None
+        self._losses = Losses(log, self.state.global_step, may_overflow)
         self.args.logging_nan_inf_filter &= may_overflow  # It waits for the GPU at every step.
         return position
 
@@ -86,7 +89,8 @@ class WatchedTrainer(CheckpointingTrainer):
         if self.control.should_log or self.control.should_training_stop or self._losses.overdue:
             self._refuse_bad_losses()
         super()._maybe_log_save_evaluate(loss, grad_norm, model, *more, **options)
-        if self._signals.received:
+        if received := next(filter(None, team().gathered(self._signals.received)), None):
+            self._signals.received = received
             self._save_checkpoint(model, None)
             self._signals.raise_if_received()
 

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 from weakref import WeakSet
@@ -16,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from sft.engine.interface import Bucket
 from sft.errors import InputError
+from sft.training.parallel.sharding import whole
 
 BUCKET_BYTES = 512 << 20
 _SAVED_AS_LIVE: WeakSet[Any] = WeakSet()
@@ -30,16 +32,22 @@ def weight_stream(
     """The model as a plain checkpoint, adapters merged. The live weights are read and never written.
 
     A bucket holds at most `bucket_bytes`, unless it is a single larger tensor. `read` finds weights that are parked.
+    Sharded weights are gathered one tensor at a time, so every rank must read the stream to its end.
     """
     bucket: Bucket = {}
     size = 0
-    for name, tensor in _saved_tensors(model, read):
+    for name, tensor in _saved_tensors(model, lambda tensor: whole(read(tensor))):
         if bucket and size + tensor.nbytes > bucket_bytes:
             yield bucket
             bucket, size = {}, 0
         bucket[name] = tensor
         size += tensor.nbytes
     yield bucket
+
+
+def drain(stream: Iterable[object]) -> None:
+    """For a rank that only contributes its shards."""
+    deque(stream, maxlen=0)
 
 
 def plain_model(model: Any) -> Any:

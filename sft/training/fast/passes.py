@@ -30,6 +30,12 @@ class Step:
     """Not a plain list, so that the data loader leaves it as it is."""
 
     rows: list[_Row]
+    of_step: int | None = None
+    """The whole step's targets, where these rows are one rank's share of it."""
+
+    @property
+    def targets(self) -> int:
+        return sum(len(targets) - targets.count(NO_LOSS) for _, targets in self.rows)
 
     @property
     def longest(self) -> int:
@@ -45,8 +51,8 @@ class Step:
                 room = budget
             groups[-1].append(row)
             room -= len(row[0])
-        count = sum(len(targets) - targets.count(NO_LOSS) for _, targets in self.rows)
-        return [_join(group, max(count, 1), multiple) for group in groups]
+        count = self.of_step or self.targets or 1
+        return [_join(group, count, multiple) for group in groups]
 
 
 def collate(examples: Sequence[dict[str, Any]]) -> dict[str, Step]:

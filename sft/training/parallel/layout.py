@@ -1,0 +1,58 @@
+"""Whether the model is copied or sharded over the ranks, and how many GPUs an engine takes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from sft.engine.spread import attention_heads, possible_spreads, tensor_parallel
+from sft.errors import InputError
+from sft.settings import Settings
+from sft.training.memory import Footprint
+from sft.training.optimizer import COMPENSATED
+from sft.training.swap_plan import Plan
+
+_WEIGHT_BY_WEIGHT = (COMPENSATED, "adamw_", "paged_adamw_", "sgd", "lion_", "rmsprop")
+
+
+def sharding_choices(settings: Settings, ranks: int, saved_parts: int, obstacle: str | None) -> list[bool]:
+    """What to try, in order. `saved_parts` counts the optimizer's files in the checkpoint to resume, if any."""
+    if saved_parts > 1 and (saved_parts != ranks or settings.shard is False):
+        raise InputError(f"{settings.run_path} was sharded over {saved_parts} GPUs. Resume it sharded over as many.")
+    if saved_parts == 1 and not (settings.lora or settings.qlora):
+        obstacle = "the run's checkpoints are of a model that was not sharded"
+    obstacle = "there is one GPU; add --gpus" if ranks == 1 else obstacle
+    if saved_parts > 1 or settings.shard:
+        if obstacle:
+            raise InputError(f"The model cannot be sharded, because {obstacle}.")
+        return [True]
+    return [False] if obstacle or settings.shard is False else [False, True]
+
+
+def why_not_sharded(settings: Settings, optimizer: str, uses_vllm: bool, has_images: bool) -> str | None:
+    obstacles = {
+        "--qlora holds it in 4 bits; use --lora": settings.qlora,
+        "transformers would have to answer; use vLLM": not uses_vllm,
+        "the rows have images": has_images,
+        f"{optimizer} needs whole matrices; use an AdamW": not (
+            settings.lora or optimizer.startswith(_WEIGHT_BY_WEIGHT)
+        ),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def spread_engines(
+    wanted: int | None, gpus: int, config: Any, model: Footprint, plan: Callable[[Footprint], Plan]
+) -> Plan:
+    """The plan for the fewest GPUs on which an engine runs at full speed, or else for the most."""
+
+    def on(size: int) -> Plan:
+        found = plan(model.served_by(size, attention_heads(config)[1]))
+        return replace(found, engine=replace(found.engine, tensor_parallel=size))
+
+    *fewer, most = [tensor_parallel(wanted, gpus, config, 0, None)] if wanted else possible_spreads(gpus, config)
+    for size in fewer:
+        with suppress(InputError):
+            if not (found := on(size)).engine.lean:
+                return found
+    return on(most)
