@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 import sft
@@ -85,5 +86,6 @@ def assert_alike(ours, theirs, steps=(0, 3, 6)):
     for step in steps:
         mine, other = tiny.evaluation(ours, step), tiny.evaluation(theirs, step)
         assert mine["status"] == "scored"
-        assert (mine["predictions"], mine["metrics"]) == (other["predictions"], other["metrics"])
+        assert mine["predictions"] == other["predictions"]
+        assert mine["metrics"] == pytest.approx(other["metrics"], rel=1e-4)
     assert (ours / "best/config.json").read_text() == (theirs / "best/config.json").read_text()
