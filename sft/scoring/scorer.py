@@ -66,9 +66,7 @@ class Scorer:
     def grade(self, attempts: Sequence[Attempt]) -> Grades:
         return self._selectable(self._grade(attempts, trial=False))
 
-    def rehearse(
-        self, references: Sequence[str] = (), otherwise: str | None = None, attempts: Sequence[Attempt] = ()
-    ) -> "Scorer":
+    def rehearse(self, attempts: Sequence[Attempt], otherwise: str | None = None) -> "Scorer":
         """Score perfect answers, to find a fault before any training.
 
         Returns this scorer, or one for the metric `otherwise` if that is given and ours is not in the result.
