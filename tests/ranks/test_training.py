@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.support.ranks import TORCHRUN, assert_alike
