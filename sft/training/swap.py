@@ -138,7 +138,7 @@ class Swap:
     def _cold(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
         sent = Checksum()
         weights = handover.summed(self._weights_while_parking(optimizer), sent)
-        parcels = list(handover.by_file(weights, self._exchange))
+        parcels = self._as_files(weights)
         watch.lap("hand_over")
         self._parking.vacate()
         watch.lap("park")
@@ -152,6 +152,9 @@ class Swap:
         self.stop()
         watch.lap("stop")
         return checksum, answers
+
+    def _as_files(self, weights: Iterator[Bucket]) -> list[handover.Parcel]:
+        return list(handover.by_file(weights, self._exchange))
 
     def _weights_while_parking(self, optimizer: Any) -> Iterator[Bucket]:
         buckets = weight_stream(self._model, self.plan.bucket_bytes, self._parking.read)

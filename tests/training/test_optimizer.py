@@ -7,6 +7,7 @@ from sft.errors import InputError
 from sft.settings import Settings
 from sft.training import optimizer as choice
 from sft.training.parking import optimizer_tensors
+from tests.support import tiny
 
 
 def chosen(monkeypatch, folder, dtype, saved=None, **trainer):
@@ -73,3 +74,38 @@ def test_saved_state_goes_on_bit_for_bit_and_all_of_it_can_be_parked(tmp_path, d
     take_steps(resumed, twin, range(5, 40), 1e-3)
     assert torch.equal(weight, twin)
     torch.testing.assert_close(optimizer.tensors(weight), resumed.tensors(twin), atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_on_a_wide_models_own_gradients_every_tensor_moves_as_under_fp32_adamw():
+    from sft.training.compensated import CompensatedAdamW
+
+    shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
+    model = tiny.model(num_hidden_layers=4, vocab_size=49152, initializer_range=0.02, **shape).cuda().bfloat16()
+    live = list(model.parameters())
+    start = [parameter.detach().float() for parameter in live]
+    exact = [weight.clone() for weight in start]
+    ours = CompensatedAdamW([{"params": live}], 1.0, 1e-8, lr=5e-5, weight_decay=0.0)
+    reference = torch.optim.AdamW(exact, 5e-5, weight_decay=0)
+    for _ in range(30):
+        tokens = (torch.rand(4, 128, device="cuda") ** 6 * 49152).long()  # A few are common, and most are rare.
+        model(tokens, labels=tokens).loss.backward()
+        for master, parameter in zip(exact, live, strict=True):
+            master.grad = parameter.grad.float()
+        torch.nn.utils.clip_grad_norm_(exact, 1.0)
+        reference.step()
+        ours.clip_and_magnify()
+        ours.step()
+        model.zero_grad()
+    errors = {
+        name: ((reconstructed(ours, parameter) - master).norm() / (master - first).norm()).item()
+        for (name, parameter), master, first in zip(model.named_parameters(), exact, start, strict=True)
+    }
+    print(errors)
+    assert max(error for name, error in errors.items() if "norm" not in name) < 0.05
+
+
+def reconstructed(optimizer, parameter):
+    from flashoptim.optimizers import reconstruct_fp32_param
+
+    return reconstruct_fp32_param(parameter.detach(), optimizer.state[parameter]["error_bits"])

@@ -1,6 +1,6 @@
 """The swap on several ranks: each GPU, or each group of them, has an engine, and all act as one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
@@ -38,6 +38,11 @@ class SharedSwap(Swap):
         result = super()._cold(questions, optimizer, watch)
         team().wait()  # Until its engine is gone, a GPU has no room for what was parked.
         return result
+
+    def _as_files(self, weights: Iterator[Bucket]) -> list[Parcel]:
+        if team().rank % self.plan.engine.tensor_parallel:
+            drain(weights)
+        return super()._as_files(weights)
 
     def _spot_check(self, questions: Questions, answers: Sequence[Answer]) -> None:
         """Each engine has answered a probe, since any of them could be the one that makes no sense."""

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import LlamaConfig
+
+from sft.data.examples import Exam
+from sft.errors import InputError
+from sft.settings import Settings
+from sft.training import execution, optimizer
+from sft.training.description import describe
+from sft.training.memory import GIB, Gpu
+from sft.training.parallel.rows import dealt
+from tests.support import tiny
+
+EXAM = Exam(["id"] * 1319, [[0] * 100] * 1319, ["a"] * 1319, [110] * 1319, 800, 4096)
+SHAPES = {3: (28, 3072, 8192, 24), 32: (64, 5120, 27648, 40), 70: (80, 8192, 28672, 64)}
+"""By billions of weights: the layers, the width, the MLP's width and the heads."""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """For GPUs of 80 GB."""
+    monkeypatch.setattr(execution, "measure_gpu", lambda device: Gpu(79 * GIB, 77 * GIB))
+    for module in (execution, optimizer):
+        monkeypatch.setattr(module, "training_dtype", lambda: torch.bfloat16)
+
+    def planned(billions, uses_vllm=True, **flags):
+        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+        shape = dict(zip(names, SHAPES[billions], strict=True))
+        LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256).save_pretrained(tmp_path)
+        tiny.tokenizer().save_pretrained(tmp_path)
+        given = Settings(model=tmp_path, dataset="rows", output_dir=tmp_path / "run", batch_size=8, **flags)
+        return execution.plan_execution(given, describe(given), [120, 190, 500], EXAM, uses_vllm)
+
+    return planned
+
+
+def test_a_model_that_fits_is_copied_with_an_engine_on_each_gpu(plan):
+    planned = plan(3, gpus=8)
+    assert (planned.sharded, planned.swap.engine.tensor_parallel, planned.graphs) == (False, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("billions", "flags", "spread", "mode"),
+    [
+        (32, {"gpus": 8}, 2, "park_nothing"),
+        (70, {"gpus": 8, "lora": 16}, 4, "park_nothing"),
+        (70, {"gpus": 8}, 8, "cold"),
+        (70, {"gpus": 64}, 4, "park_nothing"),
+    ],
+)
+def test_a_larger_one_is_sharded_and_its_engine_is_spread(plan, billions, flags, spread, mode):
+    planned = plan(billions, **flags)
+    assert (planned.sharded, planned.swap.engine.tensor_parallel, planned.swap.mode) == (True, spread, mode)
+    assert not planned.swap.engine.quantized
+
+
+@pytest.mark.parametrize(
+    ("billions", "flags", "message"),
+    [
+        (70, {"gpus": 2}, "add more with --gpus"),
+        (32, {"gpus": 8, "shard": False}, "Training needs about"),
+        (3, {"shard": True}, "there is one GPU"),
+        (3, {"gpus": 2, "shard": True, "qlora": 16}, "4 bits"),
+        (3, {"gpus": 2, "shard": True, "uses_vllm": False}, "use vLLM"),
+        (3, {"gpus": 2, "shard": True, "trainer": {"optim": "adafactor"}}, "whole matrices"),
+        (3, {"gpus": 4, "tensor_parallel": 3}, "does not divide"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_weights_load(plan, billions, flags, message):
+    with pytest.raises(InputError, match=message):
+        plan(billions, **flags)
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.integers(1, 4096), min_size=1, max_size=40), st.integers(1, 9))
+def test_each_row_goes_to_one_rank_and_the_shares_differ_by_at_most_a_row(lengths, ranks):
+    hands = dealt(lengths, ranks)
+    assert sorted(index for hand in hands for index in hand) == list(range(len(lengths)))
+    assert max(map(len, hands)) - min(map(len, hands)) <= 1
+    tokens = [sum(lengths[index] for index in hand) for hand in hands]
+    assert max(tokens) - min(tokens) <= max(lengths)
