@@ -136,9 +136,9 @@ def _recording(settings: Settings, folder: RunFolder, splits: Splits, revisions:
     _refuse_changes(settings, folder, splits, revisions)
     with (
         folder.running(),
-        team().last_words(lambda failed: folder.update(status="failed" if failed else "interrupted")),
         logged_to(folder.logs / "train.log"),
         _saying_how_to_go_on(folder),
+        team().last_words(lambda failed: folder.update(status="failed" if failed else "interrupted")),
     ):
         folder.update(settings=settings.model_dump(mode="json"), revisions=revisions)
         remember_rows(folder, splits)

@@ -55,6 +55,10 @@ class Ranks(Team):
         self.lifeline.last_words.append(action)
         try:
             yield
+        except BaseException:
+            if ending := self.lifeline.ending:  # Not the SIGTERM that torchrun sends once a rank has died.
+                raise ending.error() from None
+            raise
         finally:
             self.lifeline.last_words.remove(action)
 
