@@ -4,15 +4,19 @@ import json
 import logging
 import shlex
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from sft.commands.origin import as_trained
 from sft.data.template import QUESTION, SYSTEM
 from sft.engine.flags import MODEL_NAME
-from sft.engine.gateway import listening
+from sft.engine.gateway import Gateway, listening
 from sft.errors import InputError
+from sft.export.gguf import parts_of
+from sft.export.llama_cpp import SERVER, LlamaCpp
 from sft.run.log import progress_on_stderr
 from sft.settings.api_key import API_KEY, api_key, is_loopback
+from sft.settings.export import is_gguf
 from sft.settings.serve import ServeSettings
 
 logger = logging.getLogger(__name__)
@@ -26,25 +30,46 @@ def run(settings: ServeSettings) -> NoReturn:
         raise InputError(f"Other machines could reach --host {settings.host}. Put a key in {API_KEY}, or leave it out.")
     # The port is taken first, so that a clash does not wait for vLLM's start.
     with progress_on_stderr(), listening(settings.host, settings.port, key) as gateway:
-        from sft.commands.hosting import hosted
-        from sft.commands.prompting import Prompter
-        from sft.engine.places import choose_place
-        from sft.training.description import describe
 
-        alias, settings = settings.model, as_trained(settings)
-        place, model = choose_place(settings.placement, on_gpu=True), describe(settings)
-        assert place
-        renderer = Prompter(model).renderer()
-        if settings.system is not None and SYSTEM["content"] not in renderer.template.trial([SYSTEM, QUESTION]):
-            raise InputError("The chat template takes no system prompt. Remove --system, or give a --chat_template.")
-        with hosted(settings, model, renderer, place, _FLAGS, settings.system, alias) as vllm:
-            context = min(vllm.each(lambda engine: engine.context()))
-            gateway.engines = [engine.socket for engine in vllm.engines]
-            logger.info("Serving %s on %s, with a context of %d. Ctrl-C stops it.", alias, settings.host, context)
+        def announce() -> None:
             print(gateway.url, _curl(gateway.url, bool(key)), sep="\n", file=results, flush=True)
-            while True:
-                vllm.each(lambda engine: engine.raise_if_ended(wait=1))
-                gateway.engines = [engine.socket for engine in vllm.engines]
+
+        (_by_llama_cpp if is_gguf(settings.model) else _by_vllm)(settings, gateway, announce)
+
+
+def _by_vllm(settings: ServeSettings, gateway: Gateway, announce: Callable[[], None]) -> NoReturn:
+    from sft.commands.hosting import hosted
+    from sft.commands.prompting import Prompter
+    from sft.engine.places import choose_place
+    from sft.training.description import describe
+
+    alias, settings = settings.model, as_trained(settings)
+    place, model = choose_place(settings, on_gpu=True), describe(settings)
+    assert place
+    renderer = Prompter(model).renderer()
+    if settings.system is not None and SYSTEM["content"] not in renderer.template.trial([SYSTEM, QUESTION]):
+        raise InputError("The chat template takes no system prompt. Remove --system, or give a --chat_template.")
+    with hosted(settings, model, renderer, place, _FLAGS, settings.system, alias) as vllm:
+        context = min(vllm.each(lambda engine: engine.context()))
+        gateway.engines = [engine.socket for engine in vllm.engines]
+        logger.info("Serving %s on %s, with a context of %d. Ctrl-C stops it.", alias, settings.host, context)
+        announce()
+        while True:
+            vllm.each(lambda engine: engine.raise_if_ended(wait=1))
+            gateway.engines = [engine.socket for engine in vllm.engines]
+
+
+def _by_llama_cpp(settings: ServeSettings, gateway: Gateway, announce: Callable[[], None]) -> NoReturn:
+    """vLLM itself reads no GGUF. llama.cpp takes all the parts, given the first."""
+    parts, tools = parts_of(settings.model), LlamaCpp(settings.llama_cpp, [SERVER])
+    from sft.export.llama_server import llama_server
+
+    with llama_server(tools, parts[0]) as server:
+        gateway.engines = [server.socket]
+        logger.info("Serving %s on %s, by llama.cpp. Ctrl-C stops it.", settings.model, settings.host)
+        announce()
+        while True:
+            server.raise_if_ended(wait=1)
 
 
 def _curl(url: str, has_key: bool) -> str:

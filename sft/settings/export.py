@@ -1,8 +1,81 @@
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
 from sft.settings.base import Group, Location
 
+_FORMAT_OF = {"quantization": "gguf", "llama_cpp": "gguf", "calibration_rows": "awq"}
+ENGINE_FLAGS = ("engine", "vllm_image", "vllm")
 
-class ExportSettings(Group):
+
+def is_gguf(name: str) -> bool:
+    return name.endswith(".gguf")
+
+
+class _Exam(Group):
+    """Scoring the export"""
+
+    evaluate: bool = False
+    """Score the exported files on the run's evaluation rows, beside the run's own score of that step."""
+
+    score: str | None = Field(None, min_length=1)
+    """Another scorer than the run's. It then scores the run's saved answers too."""
+
+    engine: Literal["auto", "docker", "process", "transformers"] = "auto"
+    """What answers from a merged or AWQ export, as in `sft generate`. llama-server answers from a GGUF."""
+
+    vllm_image: str | None = None
+    """The sibling's image, which implies --engine docker."""
+
+    vllm: str | dict[str, object] | tuple[str, ...] = ()
+    """Flags for `vllm serve`, such as '--gpu-memory-utilization 0.5'."""
+
+
+class _Rows(Group):
+    """The run's rows, if they have moved"""
+
+    dataset: Location | None = None
+    """Where its --dataset is now."""
+
+    eval_dataset: Location | dict[str, Location] | None = None
+    """Where its --eval_dataset is now."""
+
+    test_dataset: Location | None = None
+    """Where its --test_dataset is now."""
+
+
+class ExportSettings(_Exam, _Rows, Group):
     """Export"""
 
     run: Location
-    """A run folder."""
+    """A run, for its best step; one of its checkpoints; or a GGUF, to join its parts or quantize it."""
+
+    format: Literal["merged", "awq", "gguf"]
+    """merged: a folder for transformers and vLLM. awq: that folder in 4 bits. gguf: a file for llama.cpp."""
+
+    output: Location
+    """The folder to make, or for gguf the file. It must not exist."""
+
+    quantization: str | None = Field(None, pattern=r"^[A-Za-z]\w*$")
+    """For gguf, a type of llama-quantize, such as Q4_K_M or F16. Default: Q8_0; a GGUF keeps its own."""
+
+    llama_cpp: Location | None = None
+    """The folder of llama.cpp's tools, or its built checkout. What is not there is looked for on PATH."""
+
+    calibration_rows: PositiveInt = 256
+    """For awq, how many of the run's training rows to calibrate on."""
+
+    @model_validator(mode="after")
+    def _every_flag_does_something(self) -> Self:
+        given = self.model_fields_set
+        for name, format in _FORMAT_OF.items():
+            if name in given and self.format != format:
+                raise ValueError(f"--{name} is for --format {format}. Remove it.")
+        for name in (name for name in ("score", *ENGINE_FLAGS) if name in given):
+            if not self.evaluate:
+                raise ValueError(f"--{name} does nothing alone. Add --evaluate.")
+            if self.format == "gguf" and name != "score":
+                raise ValueError(f"--{name} does nothing here, since llama-server answers from a GGUF. Remove it.")
+        if (self.format == "gguf") != is_gguf(self.output):
+            raise ValueError("--output must end in .gguf with --format gguf, and only then. Rename it.")
+        return self

@@ -16,10 +16,6 @@ class HostingSettings(ModelSettings, VllmSettings, Group):
     system: str | None = None
     """A system prompt for conversations that have none. Default: the run's, else the model's own."""
 
-    @property
-    def placement(self) -> Self:
-        return self
-
     @classmethod
     def _ours(cls) -> dict[str, str]:
         return super()._ours() | {"chat_template": "use --chat_template"}

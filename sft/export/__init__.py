@@ -1,0 +1,1 @@
+"""A trained model, written as files to ship."""

@@ -1,0 +1,81 @@
+"""Activation-aware quantization to 4 bits, by llmcompressor."""
+
+import logging
+import random
+import shutil
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from sft.data.rendering import Renderer
+from sft.data.rows import Row
+from sft.data.sequences import sequences
+from sft.errors import EngineError, InputError, one_line
+
+logger = logging.getLogger(__name__)
+
+_GROUP_SIZES = (128, 64, 32)
+"""Those that vLLM's kernels take, the most compact first."""
+_LONGEST = 2048
+
+
+def require_llmcompressor() -> None:
+    if not find_spec("llmcompressor"):
+        raise InputError("--format awq needs llmcompressor. Install this package's `awq` extra, apart from vLLM.")
+
+
+def calibration(rows: Sequence[Row], renderer: Renderer, count: int, seed: int, context: int) -> list[list[int]]:
+    """Prompts and answers as training saw them, from `count` rows drawn over all of them."""
+    drawn = [rows[at] for at in random.Random(seed).sample(range(len(rows)), min(count, len(rows)))]
+    if pictured := next((row for row in drawn if row.images), None):
+        raise InputError(f"{pictured.where} has an image, and AWQ is calibrated on text. Use --format merged.")
+    made = [outcome.sequences[-1] for outcome in sequences(drawn, renderer, context, cut=True) if outcome.sequences]
+    if not made:
+        raise InputError("None of the rows that were drawn can be rendered. Raise --calibration_rows.")
+    logger.info("Calibrating on %d of the %d training rows.", len(made), len(rows))
+    return [sequence.tokens[:_LONGEST] for sequence in made]
+
+
+def quantize(model: Any, tokenizer: Any, samples: list[list[int]], merged: Path, folder: Path) -> None:
+    """Make `folder` like `merged`, from which `model` was loaded, but for its weights and config."""
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+    from llmcompressor.pipelines.cache import IntermediatesCache
+
+    if not torch.cuda.is_available():  # It pins memory for faster copies to a GPU, and fails where there is none.
+        IntermediatesCache.pin_memory = lambda *_: None
+
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    decoder = set(model.get_decoder().modules())
+    # The output layer, a vision tower and a mixture's routers stay as they are.
+    ignore = [name for name, module in linear.items() if module not in decoder or name.endswith(("gate", "router"))]
+    size = group_size({module.in_features for name, module in linear.items() if name not in ignore})
+    logger.info("Quantizing to 4 bits, in groups of %d.", size)
+    weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": size}
+    scheme = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    try:
+        oneshot(
+            model=model,
+            processor=tokenizer,
+            recipe=[AWQModifier(), QuantizationModifier(config_groups=scheme, ignore=ignore)],
+            dataset=Dataset.from_dict({"input_ids": samples, "attention_mask": [[1] * len(row) for row in samples]}),
+            num_calibration_samples=len(samples),
+            shuffle_calibration_samples=False,
+        )
+    except Exception as error:
+        raise EngineError(f"llmcompressor failed ({one_line(error):.400})") from error
+    model.save_pretrained(folder, save_compressed=True)
+    theirs = shutil.ignore_patterns("config.json", "model*.safetensors*")
+    shutil.copytree(merged, folder, ignore=theirs, dirs_exist_ok=True)
+
+
+def group_size(widths: set[int]) -> int:
+    for size in _GROUP_SIZES:
+        if not any(width % size for width in widths):
+            return size
+    raise InputError(f"AWQ needs layers whose widths divide by 32, not {sorted(widths)}. Use another --format.")

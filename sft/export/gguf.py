@@ -1,0 +1,64 @@
+"""GGUF files: made from a merged model, quantized, and joined from parts."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+from sft.errors import InputError
+from sft.export.llama_cpp import CONVERT, QUANTIZE, SPLIT, LlamaCpp
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TYPE = "Q8_0"
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_LOSSLESS = {"bfloat16": "bf16", "float16": "f16"}
+_MORE_STOPS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+
+
+def parts_of(name: str) -> list[Path]:
+    """All the files of the model that `name` is, or is any one part of."""
+    path = Path(name).absolute()
+    parts = [path]
+    if (match := _PART.fullmatch(path.name)) and (count := int(match[2])):
+        parts = [path.with_name(f"{match[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+    for part in parts:
+        try:
+            with part.open("rb") as file:
+                magic = file.read(4)
+        except OSError as error:
+            remedy = f"Put all {len(parts)} parts in one folder." if len(parts) > 1 else "Name a file on this machine."
+            raise InputError(f"Cannot read {part}: {error.strerror}. {remedy}") from None
+        if magic != b"GGUF":
+            raise InputError(f"{part} is not a GGUF file. Fetch it again.")
+    return parts
+
+
+def known_type(tools: LlamaCpp, wanted: str) -> str:
+    usage = tools.help(QUANTIZE)
+    types = re.findall(r"^\s*\d+\s+or\s+(\w+)", usage, re.MULTILINE)
+    if not types:
+        raise InputError(f"{QUANTIZE} --help lists no types ({' '.join(usage.split()):.200}). Reinstall llama.cpp.")
+    if wanted.upper() not in types:
+        raise InputError(f"--quantization {wanted} is not a type of {QUANTIZE}. Choose from: {', '.join(types)}.")
+    return wanted.upper()
+
+
+def convert(tools: LlamaCpp, model: Path, target: Path, name: str) -> None:
+    """In the weights' own precision, so that they are rounded only once."""
+    logger.info("Converting to GGUF.")
+    precision = _LOSSLESS.get(json.loads((model / "config.json").read_bytes()).get("dtype"), "f32")
+    tools.run(CONVERT, model, "--outfile", target, "--outtype", precision, f"--model-name={name}")
+
+
+def quantize(tools: LlamaCpp, source: Path, target: Path, kind: str, stop_ids: list[int]) -> None:
+    """The converter records only the tokenizer's end token, and a turn may end with another."""
+    logger.info("Quantizing to %s.", kind)
+    stops = [f"{key}=int:{token}" for key, token in zip(_MORE_STOPS, stop_ids, strict=False)]
+    if left_out := stop_ids[len(_MORE_STOPS) :]:
+        logger.warning("A GGUF has no room for the stop tokens %s. llama.cpp knows the usual ones by name.", left_out)
+    tools.run(QUANTIZE, *(word for stop in stops for word in ("--override-kv", stop)), source, target, kind)
+
+
+def join(tools: LlamaCpp, first_part: Path, target: Path) -> None:
+    tools.run(SPLIT, "--merge", first_part, target)

@@ -1,0 +1,49 @@
+"""An export appears whole or not at all, and never in the place of something else."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from safetensors import SafetensorError
+
+from sft.errors import EngineError, InputError, one_line
+from sft.run import atomic
+from sft.run.folder import RunFolder
+
+
+def vacant(name: str | Path) -> Path:
+    path = Path(name).absolute()
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists. Remove it, or change --output.")
+    if run := next((parent for parent in path.resolve().parents if RunFolder(parent).record()), None):
+        raise InputError(f"--output is inside the run {run}, which export leaves as it is. Choose a place outside it.")
+    return path
+
+
+@contextmanager
+def workshop(output: Path) -> Iterator[Path]:
+    """A folder for the steps in between, on the output's disk so that the last of them is a rename."""
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=".sft-export-", dir=output.parent)
+    except OSError as error:
+        raise InputError(f"Cannot write to {output.parent}: {error.strerror}. Change --output.") from None
+    with scratch:
+        try:
+            yield Path(scratch.name)
+        except (OSError, SafetensorError) as error:
+            raise EngineError(f"Cannot write {output} ({one_line(error):.300}). Check the disk.") from error
+
+
+def deliver(made: Path, output: Path) -> None:
+    for weights in made.glob("*.safetensors"):  # safetensors lets only their owner read them.
+        shutil.copymode(made / "config.json", weights)
+    with atomic.staged(vacant(output)) as partial:  # The name was free when the work began, maybe hours ago.
+        made.rename(partial)
+
+
+def size_of(path: Path) -> str:
+    return f"{sum(file.stat().st_size for file in [path, *path.rglob('*')] if file.is_file()) / 1e6:,.0f} MB"
