@@ -115,6 +115,7 @@ class ExportJob:
             logger.warning("The GGUF holds only the language model, and so takes no images.")
         merged, whole, made = Path(model.base), scratch / "whole.gguf", scratch / "model.gguf"
         self._add_sentencepiece_model(merged)
+        gguf.keep_thinking_off(renderer, merged)
         gguf.convert(tools, merged, whole, name)
         shutil.rmtree(merged)
         stops = [token for token in renderer.stop_ids if token != model.tokenizer.eos_token_id]

@@ -1,10 +1,13 @@
 """What an export cost: its files answer the run's exam, and are compared row by row with the step that they hold."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from sft.commands.batch_job import FLAGS
 from sft.commands.export_job import ExportJob
@@ -98,6 +101,8 @@ class ExportExam:
         return 0
 
     def _answers(self, paper: Paper) -> tuple[str, list[Answer]]:
+        gc.collect()  # A merge or a calibration may have left memory on the GPU, and a server wants all of it.
+        torch.cuda.empty_cache()
         if self._job.tools:
             with self._llama_server(self._job.tools, paper) as server:
                 _compare_chats(server, paper)

@@ -3,10 +3,16 @@
 import json
 import logging
 import re
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from sft.data.template import QUESTION
 from sft.errors import InputError
 from sft.export.llama_cpp import CONVERT, QUANTIZE, SPLIT, LlamaCpp
+
+if TYPE_CHECKING:
+    from sft.data.rendering import Renderer
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +48,16 @@ def known_type(tools: LlamaCpp, wanted: str) -> str:
     if wanted.upper() not in types:
         raise InputError(f"--quantization {wanted} is not a type of {QUANTIZE}. Choose from: {', '.join(types)}.")
     return wanted.upper()
+
+
+def keep_thinking_off(renderer: "Renderer", model: Path) -> None:
+    """llama.cpp sets `enable_thinking` in every request, which would beat a template's default of off."""
+    question = renderer.template.shaped([QUESTION])
+    prompt = partial(renderer.tokenizer.apply_chat_template, question, add_generation_prompt=True, tokenize=False)
+    if renderer.tokenizer.chat_template and prompt(enable_thinking=True) != prompt():
+        logger.info("Thinking was off in training, so the GGUF's template keeps it off.")
+        template = model / "chat_template.jinja"
+        template.write_bytes(b"{% set enable_thinking = false %}" + template.read_bytes())
 
 
 def convert(tools: LlamaCpp, model: Path, target: Path, name: str) -> None:

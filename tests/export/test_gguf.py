@@ -1,5 +1,6 @@
 import json
 import os
+from importlib.resources import files
 from pathlib import Path
 
 import openai
@@ -26,6 +27,17 @@ def test_the_file_has_the_type_the_template_and_the_token_that_ends_a_turn(train
     assert (made["type"], made["overrides"]) == ("Q4_K_M", [f"tokenizer.ggml.eot_token_id=int:{end}"])
     assert "brief" in made["chat_template.jinja"]
     assert "f32" in journal(llama_cpp)[0]["words"]
+
+
+def test_thinking_stays_off_though_llama_cpp_asks_for_it(job, export, llama_cpp):
+    template = (files("trl") / "chat_templates/qwen3.jinja").read_text()
+    Path("qwen3.jinja").write_text(template.replace("<|im_", "<|"))
+    run = job(max_steps=1, chat_template="qwen3.jinja", template_args={"enable_thinking": False})["output_dir"]
+    export(run, "gguf", "a.gguf", "--llama_cpp", llama_cpp)
+    options = {"chat_template": read("a.gguf")["chat_template.jinja"], "enable_thinking": True, "tokenize": False}
+    question = [{"role": "user", "content": "ping"}]
+    prompt = tiny.tokenizer().apply_chat_template(question, add_generation_prompt=True, **options)
+    assert prompt.endswith("<think>\n\n</think>\n\n")
 
 
 def test_llama_cpp_answers_the_runs_prompts_from_the_file(trained, export, llama_cpp, monkeypatch):

@@ -13,7 +13,7 @@ from trl import SFTConfig
 import sft
 from sft.export import output
 from sft.run.folder import RunFolder
-from tests.support import tiny
+from tests.support import drawings, tiny, tiny_vision
 
 QUESTION = {"role": "user", "content": "7 colour of sky"}
 
@@ -158,3 +158,9 @@ def test_bad_input_is_refused_and_nothing_is_written(run, export, words, message
     before = contents(Path())
     assert message in export(*words.split(), status=2).err
     assert contents(Path()) == before
+
+
+def test_a_vision_model_is_scored_on_its_images(job, export, tmp_path):
+    model, rows = tiny_vision.save(tmp_path / "vision"), drawings.write_dataset(tmp_path, each=2, scored=1)
+    run = job(model=model, dataset=rows, max_steps=2)["output_dir"]
+    assert " 0 answers changed" in export(run, "merged", "model", "--evaluate").out

@@ -12,6 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import sft
+from sft.data.preludes import tools_as_text
 from sft.export.llama_cpp import SERVER, LlamaCpp
 from sft.export.llama_server import llama_server
 from sft.run.folder import RunFolder
@@ -101,3 +102,19 @@ def test_a_template_that_could_open_a_think_block_prompts_as_in_training(base, t
     ours = AutoTokenizer.from_pretrained("run/best").apply_chat_template(question, add_generation_prompt=True)
     with llama_server(LlamaCpp(None, [SERVER]), Path("a.gguf")) as server:
         assert server.prompt_for(question, {}) == ours["input_ids"]
+
+
+def test_tools_that_a_template_lacks_are_printed_as_in_training(trained, export):
+    export(trained, "gguf", "a.gguf")
+    Path("tools.jinja").write_text(template := tools_as_text(tiny.TEMPLATE, in_parts=False))
+    tools = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": {"type": "object"}}}]
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    turns = [
+        {"role": "user", "content": "ping"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "pong"},
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(trained / "best")
+    ours = tokenizer.apply_chat_template(turns, tools, chat_template=template, add_generation_prompt=True)
+    with llama_server(LlamaCpp(None, [SERVER]), Path("a.gguf"), ["--chat-template-file", "tools.jinja"]) as server:
+        assert server.prompt_for(turns, {"tools": tools}) == ours["input_ids"]
