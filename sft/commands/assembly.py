@@ -9,6 +9,7 @@ import torch
 from transformers import set_seed
 
 from sft.commands.preparation import Preparation
+from sft.ranks.team import team
 from sft.run.folder import RunFolder
 from sft.settings import Settings
 from sft.training.description import ModelDescription
@@ -24,6 +25,7 @@ from sft.training.parallel.swap import SharedSwap
 from sft.training.parking import Parking
 from sft.training.pinned import Reserve
 from sft.training.recipe import forget_earlier_optimizers
+from sft.training.respondents import engine_elsewhere
 from sft.training.swap import Swap
 from sft.training.trainer import EvaluatingTrainer
 
@@ -35,17 +37,21 @@ def assembled(
     settings: Settings, description: ModelDescription, prepared: Preparation, examiner: Examiner
 ) -> Iterator[EvaluatingTrainer]:
     """Call with the run folder claimed. vLLM takes longest to start, so the rest happens meanwhile."""
-    plan, swap = prepared.execution, None
+    plan, swap, elsewhere, run = prepared.execution, None, None, RunFolder(settings.run_path)
     logger.info("%s", plan.describe_step())
     with ExitStack() as cleanup:
         if examiner.place and plan.swap:
-            run = RunFolder(settings.run_path)
             kind = SharedSwap if plan.ranks > 1 else Swap
             swap = kind(plan.outline, examiner.renderer, plan.swap, plan.dtype, examiner.place, run, settings)
             cleanup.callback(swap.stop)
             # Merging an adapter can untie the embeddings, which the engine must know when it starts.
             if plan.swap.mode != "cold" and not description.adapter:
                 swap.launch()
+        elif plan.elsewhere and team().is_first:
+            elsewhere = engine_elsewhere(plan.outline, examiner, run, plan.dtype, prepared.test_exam)
+            cleanup.callback(elsewhere.stop)
+            if not description.adapter:
+                elsewhere.launch()
         reserve = Reserve(plan.ram_to_pin if torch.cuda.is_available() else 0)
 
         def engine_asleep() -> None:
@@ -69,10 +75,13 @@ def assembled(
             trainer.share_steps()
         if plan.swap and plan.swap.engine.gpu_share and (settings.lora or settings.qlora):
             set_apart(trainer.model, adapters=plan.swap.in_turns)
-        trainer.examiner, trainer.test_exam, trainer.swap = examiner, prepared.test_exam, swap
+        trainer.examiner, trainer.test_exam, trainer.swap = examiner, prepared.test_exam, swap or elsewhere
         trainer.saves_in_background, trainer.reserve = plan.saves_in_background, reserve
         if swap:
             swap.adopt(trainer.model, Parking(trainer.model.device, fixed, reserve))
+        if elsewhere:
+            elsewhere.model = trainer.model
+            elsewhere.launch()
         engine_asleep()
         yield trainer
 

@@ -1,5 +1,6 @@
 """A vLLM that is already running, given by URL. We neither start nor stop it."""
 
+import json
 import logging
 import shutil
 import socket
@@ -16,7 +17,7 @@ import torch
 
 from sft.engine import handover
 from sft.engine.control import Control, Route
-from sft.engine.fitness import Needs
+from sft.engine.fitness import EXTENSION, Needs
 from sft.engine.handover import Parcel
 from sft.engine.inside.checksum import Checksum
 from sft.engine.inside.link import SECONDS_TO_MEET, Link, store_at
@@ -74,31 +75,36 @@ class Attached(Control):
 
     def _examine(self, needs: Needs) -> list[dict[str, Any]]:
         """What each worker says of itself."""
+        lacking = f"lacks sft's extension, which proves whose weights answer. {needs.recipe()}"
         try:
-            self._model_name = next(card["id"] for card in self._read("/v1/models")["data"] if not card.get("parent"))
-            if not (startup := self._read("/server_info?config_format=json").get("vllm_config")):
+            cards = self._get("/v1/models").json()["data"]
+            self._model_name = next(card["id"] for card in cards if not card.get("parent"))
+            if (info := self._get("/server_info?config_format=json")).status_code == 404:
                 self._refuse(f"has its control routes closed. {needs.recipe()}")
-            # Calling a method that its workers lack would end the server.
-            if not startup["parallel_config"]["worker_extension_cls"].endswith("inside.worker.Extension"):
-                self._refuse(f"lacks sft's extension, which proves whose weights answer. {needs.recipe()}")
+            # A call that several workers cannot answer leaves their later replies out of step, so look first.
+            # Where the server has no pip, that route fails, and only the call can tell.
+            workers = info.json()["vllm_config"]["parallel_config"] if info.is_success else {}
+            if not workers.get("worker_extension_cls", EXTENSION).endswith("inside.worker.Extension"):
+                self._refuse(lacking)
         except httpx2.TransportError:
             self._refuse(f"does not answer. {needs.recipe()}")
-        except (LookupError, TypeError, AttributeError, StopIteration):
+        except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError, StopIteration):
             self._refuse(f"is not a vLLM server. {needs.recipe()}")
-        workers = self._call("describe")
-        if fault := needs.unmet_by(workers[0], startup):
+        try:
+            described = self._call("describe")
+        except EngineError as error:
+            self._refuse(f"fails ({error}), as when it {lacking}")
+        if fault := needs.unmet_by(described[0]):
             self._refuse(fault)
         if self._request("GET", "/is_sleeping").json()["is_sleeping"]:
             self._post("/wake_up")  # A sleeping worker has no memory to take weights into.
-        return workers
+        return described
 
-    def _read(self, route: str) -> Any:
+    def _get(self, route: str) -> httpx2.Response:
         response = self._http.get(route, timeout=self._stall_timeout)
         if response.status_code in (401, 403):
             self._refuse(f"refuses the key. Put the right one in {API_KEY}.")
-        with suppress(ValueError):
-            return response.json() if response.is_success else {}
-        return {}
+        return response
 
     def _choose_route(self, wanted: str, workers: list[dict[str, Any]]) -> Route:
         on_gpus = self._device.type == workers[0]["device"] == "cuda"

@@ -48,8 +48,8 @@ class Needs:
             "Add --host and --port, on a private network only: its control routes take no key."
         )
 
-    def unmet_by(self, server: dict[str, Any], startup: dict[str, Any]) -> str | None:
-        """`server` is what our extension describes, and `startup` is the configuration that vLLM itself shows."""
+    def unmet_by(self, server: dict[str, Any]) -> str | None:
+        """`server` is what our extension describes."""
         if server["version"] != VERSION:
             return f"has the extension of another release of sft. {self.recipe()}"
         theirs = server["config"]
@@ -67,7 +67,7 @@ class Needs:
             f"rounds its weights to {server['quantization']}": server["quantization"],
             f"has sampling defaults that change greedy answers, {server['sampling']}": server["sampling"],
             "is data-parallel, so only one of its copies could prove its weights": server["data_parallel"] > 1,
-            "keeps its cache outside, where new weights do not clear it": startup.get("kv_transfer_config"),
+            "keeps its cache outside, where new weights do not clear it": server["kv_connector"],
         }
         found = [fault for fault, present in faults.items() if present]
         return f"{'; '.join(found)}. {self.recipe(changes)}" if found else None

@@ -101,6 +101,7 @@ class Vllm(Control):
             log.seek(self._log_start)
             lines = log.read().decode(errors="replace").strip().splitlines()
         # The first exception is the cause; those after it report that the engine is gone.
-        causes = [match[0] for line in lines if (match := re.search(r"\b(\w*(Error|Exception)|error): .+", line))]
+        faults = (line for line in lines if " WARNING " not in line)  # A warning may quote one that never happened.
+        causes = [match[0] for line in faults if (match := re.search(r"\b(\w*(Error|Exception)|error): .+", line))]
         cause = next(iter(causes or lines[-1:]), "")
         return EngineError(f"{what}{cause and ': '}{cause.strip():.400} (its log is {self._launch.log})")

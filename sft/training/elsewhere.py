@@ -12,9 +12,10 @@ from sft.engine.interface import Answer, Bucket, Questions
 from sft.errors import EngineError
 from sft.run.folder import RunFolder
 from sft.training.export import write_description
+from sft.training.parallel.following import call_others
 from sft.training.spot_check import spot_check
 from sft.training.stopwatch import Stopwatch
-from sft.training.weights import weight_stream
+from sft.training.weights import drain, weight_stream
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Elsewhere(ABC):
         def answer() -> tuple[str, list[Answer]]:
             checksum = self._hand_over(questions, watch)
             answers = self.answers(questions, checksum)
-            spot_check(self.model, questions, answers)
+            self._spot_check(questions, answers)
             watch.lap("generate")
             return checksum, answers
 
@@ -87,12 +88,21 @@ class Elsewhere(ABC):
         self.has_started = True
         watch.lap("start")
         assert self._engine
-        model, probe = self.model, questions.only_probe()
-        # The checksum is quick only on the GPU.
-        checksum = self._engine.load({n: t.to(model.device) for n, t in part.items()} for part in weight_stream(model))
-        self._engine.check(probe, partial(spot_check, model, probe))
+        call_others(self.model, _lend_shards)
+        buckets, device, probe = weight_stream(self.model), self.model.device, questions.only_probe()
+        try:
+            # The checksum is quick only on the GPU.
+            checksum = self._engine.load({name: t.to(device) for name, t in bucket.items()} for bucket in buckets)
+        except EngineError:
+            drain(buckets)
+            raise
+        self._engine.check(probe, partial(self._spot_check, probe))
         watch.lap("hand_over")
         return checksum
+
+    def _spot_check(self, questions: Questions, answers: list[Answer]) -> None:
+        call_others(self.model, spot_check, questions, answers)
+        spot_check(self.model, questions, answers)
 
     def _persistently(self, attempt: Callable[[], T]) -> T:
         left = _ATTEMPTS
@@ -104,3 +114,7 @@ class Elsewhere(ABC):
                 if not (isinstance(error, EngineError) and self.has_started and (left := left - 1)):
                     raise
                 logger.warning("%s. Trying again.", error)
+
+
+def _lend_shards(model: Any) -> None:
+    drain(weight_stream(model))

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from sft.engine.inside.link import in_thread
 from sft.engine.interface import Answer, Decoding, Engine, Questions
 from sft.engine.server import Place
 from sft.errors import EngineError
+from sft.ranks.team import team
 from sft.run.evaluation import AnsweredRow, Evaluation, swap_seconds
 from sft.run.folder import RunFolder
 from sft.run.report.live import LiveReport
@@ -29,11 +30,13 @@ from sft.scoring.scorer import Scorer, as_text, name_of
 from sft.settings import EngineSettings
 from sft.training.elsewhere import Elsewhere
 from sft.training.held_out_loss import answer_losses
+from sft.training.parallel.following import call_others, dismiss, follow
 from sft.training.stopwatch import Stopwatch
 from sft.training.weights import plain_model, weight_stream
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Stages = Generator[Future[Any], None, Evaluation]
 """An evaluation that yields whatever it waits for. Other threads only compute: they write nothing."""
 
@@ -129,6 +132,16 @@ class Evaluator:
             graded = grade()
         return self._conclude(graded, watch, save)
 
+    def on_first_rank(self, action: Callable[[], T]) -> T | None:
+        """Only the first rank has an engine elsewhere. Until `action` ends, the others lend it their shards."""
+        if not team().is_first:
+            with _unseen_by_training(self._model):
+                follow(self._model)
+            return None
+        result = action()
+        dismiss()
+        return result
+
     def close(self) -> None:
         self._closed = True
         if self._swap:
@@ -157,6 +170,8 @@ class Evaluator:
     def _losses(self, watch: Stopwatch) -> list[tuple[float, int]]:
         if not self._references:
             return []
+        if isinstance(self._swap, Elsewhere):
+            call_others(self._model, answer_losses, self._references)
         losses = answer_losses(self._model, self._references)
         for row, (loss, _) in zip(self._exam.rows, losses, strict=True):
             if not math.isfinite(loss):

@@ -22,10 +22,12 @@ from sft.training.model import model_without_weights, training_dtype
 from sft.training.optimizer import optimizer_name, saved_state
 from sft.training.parallel.layout import sharding_choices, spread_engines, why_not_sharded
 from sft.training.recipe import training_arguments
+from sft.training.replicated import gpus_for_replicas
 from sft.training.step_plan import StepPlan, plan_step
 from sft.training.swap_plan import Plan, plan_swap
 
 _PACK = 2048
+_HANDING_OVER = 4 * GIB
 _PADDING = 16 << 20
 """Between the tensors in pinned memory."""
 
@@ -42,16 +44,14 @@ class Execution:
     """On one GPU."""
     step: StepPlan
     swap: Plan | None
-    """None for the embedded engine."""
+    """None for the embedded engine, and for one elsewhere."""
     saves_in_background: bool
     whole: Footprint
     """As if it were not sharded."""
     ranks: int = 1
     sharded: bool = False
-
-    @property
-    def graphs(self) -> bool:
-        return self.swap is not None and self.swap.keeps_graphs
+    graphs: bool = False
+    elsewhere: bool = False
 
     @property
     def loads_beside_engine(self) -> bool:
@@ -77,11 +77,12 @@ class Execution:
 
     def __str__(self) -> str:
         sizes = self.footprint
+        answers = "vLLM answers elsewhere" if self.elsewhere else "transformers answers in the trainer's process"
         return (
             f"Memory, estimated: weights {sizes.weights / GIB:.1f} GiB, gradients {sizes.gradients / GIB:.1f}, "
             f"optimizer {sizes.optimizer / GIB:.1f}; a step's peak {self.step.peak / GIB:.1f}.\n"
             f"{self.describe_step()}\n"
-            f"""{self.swap or "Swap: none, because transformers answers in the trainer's process."}"""
+            f"{self.swap or f'Swap: none, because {answers}.'}"
         )
 
 
@@ -103,6 +104,8 @@ def plan_execution(
     optimizer, saved_parts = team().told(lambda: (optimizer_name(settings), len(saved_state(settings))))
     whole = Footprint.of(outline, optimizer, dtype.itemsize, quantized=bool(settings.qlora))
     first_gpus(settings.gpus)
+    if settings.elsewhere and not settings.engine_is_url and team().is_first:
+        gpus_for_replicas(settings, model.config)
     # `inspect` plans alone for ranks that are not there.
     ranks, here = max(team().size, settings.gpus), min(team().gathered(max(team().on_this_machine, settings.gpus)))
     gpu = _smallest(team().gathered(measure_gpu(arguments.device)))
@@ -125,13 +128,17 @@ def plan_execution(
         def swap_of(sizes: Footprint) -> Plan:
             return plan_swap(settings.swap, sizes, exam, gpu, step.peak, kept, not sharded, test, settings.samples)
 
-        swap = spread_engines(settings.tensor_parallel, here, model.config, footprint, swap_of) if uses_vllm else None
+        swap, elsewhere = None, settings.elsewhere
+        if uses_vllm and not elsewhere:
+            swap = spread_engines(settings.tensor_parallel, here, model.config, footprint, swap_of)
+            graphs = swap.keeps_graphs
+        else:  # Graphs keep a step's peak on the GPU, and the hand-over needs room beside that.
+            graphs &= elsewhere and gpu is not None and step.peak + footprint.largest + _HANDING_OVER < gpu.ours
         # A snapshot must fit beside what parking takes. An adapter is saved too quickly to need one.
         fits = (2 + here) * (whole.weights + whole.optimizer) < spare_ram()
         background = fits and team().is_first and not (sharded or settings.lora or settings.qlora)
-        return Execution(
-            dtype, arguments, optimizer, outline, longest, footprint, step, swap, background, whole, ranks, sharded
-        )
+        layout = whole, ranks, sharded, graphs, elsewhere
+        return Execution(dtype, arguments, optimizer, outline, longest, footprint, step, swap, background, *layout)
 
     obstacle = why_not_sharded(settings, optimizer, uses_vllm, has_images)
     execution = _first_that_fits(planned, sharding_choices(settings, ranks, saved_parts, obstacle))

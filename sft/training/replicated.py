@@ -15,6 +15,7 @@ from sft.engine.server import Launch
 from sft.engine.spread import attention_heads, first_gpus, replica_gpus, tensor_parallel
 from sft.engine.vllm import Vllm
 from sft.errors import InputError
+from sft.ranks.team import team
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
 from sft.training.elsewhere import Elsewhere
@@ -34,14 +35,7 @@ def size_alone(
     model: Footprint, exam: Exam, gpu: Gpu | None, spread: int, config: Any, samples: int, test: Exam | None = None
 ) -> EngineSize:
     """An engine that is `spread` over GPUs like this one, and has all that is free there."""
-    part = replace(
-        model,
-        weights=0,
-        optimizer=0,
-        adapters=0,
-        engine_weights=model.engine_weights // spread,
-        cache_per_token=model.cache_per_token // min(spread, attention_heads(config)[1]),
-    )
+    part = replace(model.served_by(spread, attention_heads(config)[1]), weights=0, optimizer=0, adapters=0)
     try:
         plan = plan_swap("park_nothing", part, exam, gpu, 0, test=test, samples=samples)
     except InputError:
@@ -56,14 +50,15 @@ def size_alone(
 def gpus_for_replicas(settings: EngineSettings, config: Any) -> tuple[Sequence[int], int]:
     """Their numbers, which a machine without any lacks, and how many. Call it early too, for what it refuses."""
     spare, there = settings.engine_gpus, torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if spare and 0 < there < settings.gpus + spare:
+    taken = max(settings.gpus, team().on_this_machine)
+    if spare and 0 < there < taken + spare:
         raise InputError(
-            f"--gpus {settings.gpus} and --engine_gpus {spare} are more than the {there} visible here. "
+            f"--gpus {taken} and --engine_gpus {spare} are more than the {there} visible here. "
             "Lower one, or check CUDA_VISIBLE_DEVICES."
         )
     if (size := settings.tensor_parallel) and spare % size:
         raise InputError(f"--tensor_parallel {size} does not divide --engine_gpus {spare}. Change one or the other.")
-    gpus = range(there)[settings.gpus :][:spare] if spare else first_gpus(settings.gpus)
+    gpus = range(there)[taken:][:spare] if spare else first_gpus(settings.gpus)
     tensor_parallel(size, spare or settings.gpus, config, 0, None)
     return gpus, spare or settings.gpus
 

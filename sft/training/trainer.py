@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer
+from transformers.optimization import GreedyLR
 
 from sft.data.examples import Exam
 from sft.errors import InputError
@@ -15,28 +17,34 @@ from sft.ranks.team import team
 from sft.run.evaluation import Evaluation
 from sft.run.rewinding import steps_owed
 from sft.training.best import write_best
+from sft.training.elsewhere import Elsewhere
 from sft.training.evaluator import Evaluator, Examiner
+from sft.training.late import Late, OverlappingTrainer
 from sft.training.lending import swap_for
 from sft.training.model import load_checkpoint
+from sft.training.respondents import engine_elsewhere
 from sft.training.signals import Signals
 from sft.training.swap import Swap
-from sft.training.watching import WatchedTrainer
 from sft.training.weights import refuse_unmergeable
 
 logger = logging.getLogger(__name__)
 
+_LED_BY_SCORES = (torch.optim.lr_scheduler.ReduceLROnPlateau, GreedyLR)
 
-class EvaluatingTrainer(WatchedTrainer):
+
+class EvaluatingTrainer(OverlappingTrainer):
     """Set `examiner` and claim the run folder before training."""
 
     examiner: Examiner
     test_exam: Exam | None = None
     """Sat once, by the best step, which `model` then holds."""
-    swap: Swap | None = None
+    swap: Swap | Elsewhere | None = None
     """Made when the engine is first needed, unless given."""
     retries_unscored = False
     """Whether a resumed run first evaluates its older steps that have no score. `model` must be as at step 0."""
     args: Any
+    _prefix = "eval"
+    _holds_another_step = False
 
     def __init__(self, model: Any, args: Any, *more: Any, **options: Any) -> None:
         super().__init__(model, args, *more, **options)
@@ -65,25 +73,48 @@ class EvaluatingTrainer(WatchedTrainer):
                     if self.test_exam:
                         self._test_the_best(self.test_exam)
             finally:
-                self._evaluator, self.is_in_train = None, False
+                self._evaluator = self._late = self._late_since = None
+                self.is_in_train = self._stopped_late = False
         write_best(self.model, self.examiner.renderer, self.run, self.examiner.selection, inherited)
         return output
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        assert self._evaluator
-        step = self.state.global_step
+        """Where the score comes late, this returns no metrics."""
+        evaluator, step, self._prefix = self._evaluator, self.state.global_step, metric_key_prefix
+        assert evaluator
+        self._collect(waits=True)
+        self.control.should_evaluate = False
+        if self._stopped_late:  # Had that score come at once, this step would not have been taken.
+            return {}
         self._refuse_bad_weights()
         # The note comes first, so that a run resumed from the checkpoint knows that a score is owed.
         self._record(Evaluation(step=step, status="pending", error="the run ended during this evaluation"))
         if step:
             self._save_checkpoint(self.model, None)
         with self._signals.heeded():
-            scores = self._scores(self._evaluator, step, self.optimizer, self._record)
+            if self._scores_come_late():
+                self._late = evaluator.on_first_rank(lambda: Late(evaluator.evaluating(step, self._record)))
+                self._late_since = step, self.state.epoch
+                return {}
+            scores = self._scores(evaluator, step, self.optimizer, self._record)
+        return self._announce(scores, step, self.state.epoch)
+
+    def _scores_come_late(self) -> bool:
+        needed_at_once = self.args.save_strategy == "best" or isinstance(self.lr_scheduler, _LED_BY_SCORES)
+        return self.examiner.engine.elsewhere and not needed_at_once
+
+    def _announce(self, scores: dict[str, float], step: int, epoch: float) -> dict[str, float]:
         self._writer.then(self._settle)
-        metrics = self._publish(scores, metric_key_prefix)
+        now = self.state.global_step, self.state.epoch
+        self.state.global_step, self.state.epoch = step, epoch  # Trackers read the step from there.
+        try:
+            metrics = self._publish(scores, self._prefix)
+        finally:
+            self.state.global_step, self.state.epoch = now
         if step and metrics:
             self._note_the_best()  # Only now: callbacks compare the score with the best before it.
-            self._save_state_again()
+            if self.state.global_step == step:
+                self._save_state_again()
         self._stop_if_out_of_patience()
         return metrics
 
@@ -91,19 +122,36 @@ class EvaluatingTrainer(WatchedTrainer):
         self, evaluator: Evaluator, step: int, optimizer: Any, record: Callable[[Evaluation], None]
     ) -> dict[str, float]:
         """The other ranks take part with their engines or their shards, and keep nothing."""
-        if team().is_first:
+        if self.examiner.engine.elsewhere:
+            scores = evaluator.on_first_rank(lambda: evaluator.evaluate(step, optimizer, record).metrics) or {}
+        elif team().is_first:
             scores = evaluator.evaluate(step, optimizer, record).metrics
         elif self.swap or self._is_sharded:
             evaluator.evaluate(step, optimizer, lambda evaluation: None)
         return team().told(lambda: scores)
 
-    def _evaluate_again(self, step: int) -> None:
+    def _evaluate_again(self, step: int) -> dict[str, float]:
         assert self._evaluator
         logger.info("Step %d has no score, so it is evaluated again.", step)
         if step:
             load_checkpoint(self.model, self.run.checkpoint(step))
-        self._scores(self._evaluator, step, None, self._record)
+        scores = self._scores(self._evaluator, step, None, self._record)
         self._writer.then(self._settle)
+        return scores
+
+    def _make_late_failures_good(self) -> None:
+        """When an engine elsewhere failed, the model had moved on, and it could not be tried again at once."""
+        self._writer.wait()
+        failed = team().told(lambda: [n for n in steps_owed(self.run) if n and self._has_failed(n)])
+        for step in failed:
+            with self._signals.heeded():
+                scores = self._evaluate_again(step)
+            self._announce(scores, step, self.state.epoch * step / self.state.global_step)
+        self._holds_another_step = bool(failed)
+
+    def _has_failed(self, step: int) -> bool:
+        evaluation = self.run.evaluation(step)
+        return evaluation is not None and evaluation.status == "failed"
 
     def _test_the_best(self, exam: Exam) -> None:
         """On the engine that is already running."""
@@ -111,7 +159,7 @@ class EvaluatingTrainer(WatchedTrainer):
         if (best := team().told(self._untested_best)) is None:
             return
         logger.info("Scoring the test set on step %d, the best.", best)
-        if best != self.state.global_step:
+        if best != self.state.global_step or self._holds_another_step:
             load_checkpoint(self.model, self.run.checkpoint(best))
 
         def record(evaluation: Evaluation) -> None:
@@ -166,7 +214,12 @@ class EvaluatingTrainer(WatchedTrainer):
 
     def _make_evaluator(self, exam: Exam) -> Evaluator:
         examiner, swap = replace(self.examiner, exam=exam), self.swap
-        if examiner.place and not swap:
+        if examiner.engine.elsewhere:
+            if team().is_first and not swap:
+                in_bf16 = self.args.bf16 and self.model.device.type == "cuda"
+                swap = engine_elsewhere(self.model, examiner, self.run, torch.bfloat16 if in_bf16 else self.model.dtype)
+                swap.launch()
+        elif examiner.place and not swap:
             swap = swap_for(self.model, examiner.renderer, exam, examiner.place, self.run, examiner.engine, self)
         return Evaluator(self.model, examiner, swap)
 
@@ -183,6 +236,15 @@ class EvaluatingTrainer(WatchedTrainer):
         # Resumed at its last step, Trainer would take one more.
         if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
             super()._run_epoch(*arguments, **options)
+
+    def _finalize_training(self, *arguments: Any, **options: Any) -> Any:
+        """The last score must come before the trackers close."""
+        self._collect(waits=True)
+        if self._late_since:
+            self._signals.raise_if_received()
+        if self.retries_unscored and self._scores_come_late():
+            self._make_late_failures_good()
+        return super()._finalize_training(*arguments, **options)
 
     def _determine_best_metric(self, metrics: Any, trial: Any) -> bool:
         return self.state.best_global_step == self.state.global_step

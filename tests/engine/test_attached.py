@@ -162,6 +162,9 @@ def test_a_server_that_lacks_something_is_refused_unharmed(
             attach(url)
         assert httpx2.get(f"{url}/health", trust_env=False).is_success
         assert not mock_vllm.journal("/pause")
+        mock_vllm.inject("no_pip")
+        with pytest.raises(InputError, match=message):
+            attach(url)
 
 
 def test_the_command_in_a_refusal_keeps_the_models_name_one_word(attach, needs):

@@ -50,6 +50,7 @@ def hang():
 
 class Engine:
     device = torch.device("cpu")
+    vllm_config = SimpleNamespace(kv_transfer_config=None)
 
     def __init__(self, flags, rank=0):
         self.flags, self.rank = flags, rank
@@ -108,8 +109,6 @@ class Engine:
             return (
                 self.model.load_weights(load_file(Path(keywords["weights_path"], "model.safetensors")).items()) and {}
             )
-        if not hasattr(self, method):
-            os._exit(1)
         action = json.loads(arguments[0])["do"]
         if "weights" in self.asleep and action not in ("probe", "describe"):
             os._exit(1)  # Writing to unmapped GPU memory.
@@ -156,6 +155,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({"data": [{"id": engine.flags.served_model_name, "parent": None}]})
         elif route == "/server_info" and os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
             self.reply({"detail": "Not Found"}, 404)
+        elif route == "/server_info" and fault("no_pip"):
+            self.reply({"error": {"message": "Could not collect pip list output"}}, 500)
         elif route == "/server_info":
             self.reply({"vllm_config": {"parallel_config": {"worker_extension_cls": flags.worker_extension_cls}}})
         else:
@@ -179,6 +180,8 @@ class Handler(BaseHTTPRequestHandler):
         if os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
             return self.reply(status=404)
         if url.path == "/collective_rpc":
+            if body["method"] == "sft_call" and not flags.worker_extension_cls:
+                return self.reply({"error": {"message": "Call to collective_rpc method failed"}}, 500)
             arguments = body["method"], body.get("args"), body.get("kwargs")
             # Workers on a link wait for one another. Otherwise they take turns, so that faults fall as planned.
             with ThreadPoolExecutor(len(workers) if '"link"' in str(arguments) else 1) as pool:

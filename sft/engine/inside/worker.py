@@ -50,6 +50,7 @@ class _Receiver:
             "version": VERSION,
             "device": self._worker.device.type,
             "data_parallel": self._worker.parallel_config.data_parallel_size,
+            "kv_connector": self._worker.vllm_config.kv_transfer_config is not None,
             "config": json.loads(model.hf_config.to_json_string(use_diff=False)),
             "dtype": str(model.dtype).removeprefix("torch."),
             "quantization": model.quantization,
