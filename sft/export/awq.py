@@ -54,9 +54,12 @@ def quantize(model: Any, tokenizer: Any, samples: list[list[int]], merged: Path,
     decoder = set(model.get_decoder().modules())
     # The output layer, a vision tower and a mixture's routers stay as they are.
     ignore = [name for name, module in linear.items() if module not in decoder or name.endswith(("gate", "router"))]
-    size = group_size({module.in_features for name, module in linear.items() if name not in ignore})
+    experts = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim > 1]
+    widths = {module.in_features for name, module in linear.items() if name not in ignore}
+    size = group_size(widths.union(*(weight.shape[-2:] for weight in experts)))
     logger.info("Quantizing to 4 bits, in groups of %d.", size)
-    weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": size}
+    # transformers, and some of vLLM's kernels, take no zero points for experts.
+    weights = {"num_bits": 4, "type": "int", "symmetric": bool(experts), "strategy": "group", "group_size": size}
     scheme = {"group_0": {"targets": ["Linear"], "weights": weights}}
     try:
         oneshot(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3MoeConfig
 
 import sft
 from sft.data.preludes import tools_as_text
@@ -63,6 +63,16 @@ def test_awq_packs_the_layers_and_still_answers(trained, export):
     weights = tiny.saved_weights("model")
     assert weights["model.layers.0.mlp.down_proj.weight_packed"].shape == (64, 128 // 8)
     assert "model.layers.0.mlp.down_proj.weight" not in weights
+
+
+def test_awq_of_a_mixture_of_experts_loads_again(tmp_path, export):
+    tiny.model(kind=Qwen3MoeConfig, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32).save_pretrained(
+        "moe"
+    )
+    tiny.tokenizer().save_pretrained("moe")
+    export(train(Path("moe"), tmp_path, max_steps=80, eval_steps=80), "awq", "model", "--evaluate")
+    assert answers("model") == COLOURS
+    assert "model.layers.0.mlp.experts.0.down_proj.weight_packed" in tiny.saved_weights("model")
 
 
 def test_a_gguf_answers_and_stops_whole_in_parts_and_joined_again(trained, export):
