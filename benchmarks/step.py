@@ -35,7 +35,7 @@ WAYS = {
 def measure(way, flags, columns, tokenizer):
     model, clock = random_model(), Clock()
     steps = flags.steps // 2 if "packed" in way else flags.steps
-    options = WAYS[way] | {"max_steps": Clock.WARM_UP + steps}
+    options = WAYS[way] | {"max_steps": Clock.WARM_UP + steps, "seed": flags.seed}
     if way.startswith("sft"):
         trainer = sft_trainer(model, columns, tokenizer, flags.scratch / "step", **options)[0]
     else:
@@ -71,6 +71,7 @@ def main():
     flags = parser(__doc__)
     flags.add_argument("--steps", type=int, default=16, help="half as many with packs")
     flags.add_argument("--ways", nargs="+", default=list(WAYS), choices=list(WAYS))
+    flags.add_argument("--seed", type=int, default=3123, help="for the order of the rows")
     flags.add_argument("--profile", action="store_true", help="list the kernels of one more of sft's steps")
     flags = flags.parse_args()
     results = {}
