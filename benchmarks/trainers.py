@@ -67,19 +67,20 @@ class MasterWeights(torch.optim.Optimizer):
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})
-        self._steps = []
-        for group in self.param_groups:
-            for live in group["params"]:
-                master = live.detach().to(torch.float32, copy=True)
-                self._steps.append((group, live, master, torch.optim.AdamW([master], weight_decay=0, fused=True)))
+        self._steps = {}
+        for live in (live for group in self.param_groups for live in group["params"]):
+            master = live.detach().to(torch.float32, copy=True)
+            self._steps[live] = master, torch.optim.AdamW([master], weight_decay=0, fused=True)
 
     @torch.no_grad()
     def step(self, closure=None):
-        for group, live, master, adamw in self._steps:
-            adamw.param_groups[0]["lr"], master.grad = group["lr"], live.grad.float()
-            adamw.step()
-            adamw.zero_grad()
-            live.copy_(master)
+        for group in self.param_groups:  # accelerate replaces the groups, and the schedule sets the new ones' rate.
+            for live in group["params"]:
+                master, adamw = self._steps[live]
+                adamw.param_groups[0]["lr"], master.grad = group["lr"], live.grad.float()
+                adamw.step()
+                adamw.zero_grad()
+                live.copy_(master)
 
 
 class Clock(TrainerCallback):

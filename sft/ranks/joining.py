@@ -70,6 +70,8 @@ def joined(meeting: str = "env://", announce: Callable[[Ending], None] | None = 
     if announce is None:
         announce = _print if here == 0 else lambda ending: None
     _put_own_gpu_first(here, on_this_machine)
+    # Sharded checkpoints are sent to the first rank while nothing else is under way.
+    os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
     store = next(rendezvous(meeting, rank, size))[0]
     store = PrefixStore(f"sft-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     gpu = torch.device("cuda", 0) if torch.cuda.is_available() else None
