@@ -44,6 +44,11 @@ class Job:
         return [self.name, *(f"--{flag}={value}" for flag, value in self.flags.items())]
 
     @property
+    def gpus(self) -> int:
+        """On each node."""
+        return self.settings.gpus + (self.settings.engine_gpus if isinstance(self.settings, Settings) else 0)
+
+    @property
     def datasets(self) -> list[str]:
         if isinstance(settings := self.settings, Settings):
             return list(filter(None, [settings.dataset, *settings.evaluation_sets.values(), settings.test_dataset]))

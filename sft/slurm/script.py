@@ -41,9 +41,9 @@ def urls_file(job_id: str) -> Path:
 def _defaults(job: Job, theirs: Sequence[str]) -> list[str]:
     options = [f"--job-name=sft-{job.name}", "--ntasks-per-node=1", "--export=ALL", "--requeue", "--open-mode=append"]
     if job.result:
-        options.append(f"--signal=TERM@{SECONDS_TO_SAVE}")
+        options.append(f"--signal=B:USR1@{SECONDS_TO_SAVE}")
     if not _ASKS_FOR_GPUS.search(" ".join(theirs)):
-        options.append(f"--gpus-per-node={job.settings.gpus}")
+        options.append(f"--gpus-per-node={job.gpus}")
     return options
 
 

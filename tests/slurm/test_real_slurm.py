@@ -131,3 +131,9 @@ def test_each_node_serves_at_the_url_that_is_printed(model_dir, standalone, monk
     output_of("scancel", job.number)
     assert job.outcome()[0] == "CANCELLED"
     assert not list(Path().glob("*.urls"))
+
+
+def test_a_fault_on_one_node_ends_the_job_with_its_status(training):
+    job = SlurmJob(sft_slurm("--nodes 2", *training, "--res_key=absent"))
+    assert job.outcome() == ("FAILED", 2, 0), job.log
+    assert "absent" in job.log

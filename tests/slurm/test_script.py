@@ -22,6 +22,7 @@ STAND_INS = {
     "squeue": 'echo "$QUEUE"',
     "scontrol": 'if [ "$1" = show ]; then printf "first\\nsecond\\n"; else echo "$@" > "$RECORD/requeued"; fi',
     "sbatch": 'cat > "$RECORD/script"; printf "%s\\0" "$@" > "$RECORD/options"; eval "${SBATCH-echo 7\\;cluster}"',
+    "scancel": 'echo "$@" > "$RECORD/signalled"',
     "vllm": "",
 }
 PIECES = ["$", "$$", "$(touch made)", "`", "'", '"', "\\", "\n", "\r", " ", "%j", "#", "*", "~", "!", ")", "{{", "é"]
@@ -74,6 +75,7 @@ def test_what_was_typed_reaches_the_command(record, folder, system, name, nodes)
 
 
 SAVES = "mkdir -p run/checkpoint-4; echo >> answers.jsonl; "
+WARNED = 'kill -USR1 $PPID; until grep -qs -e "--signal=TERM 7" "$RECORD/signalled"; do sleep 0.01; done; '
 PRE_EMPTED = "RUNNING 2026-01-01T00:00:00"
 
 
@@ -81,13 +83,14 @@ PRE_EMPTED = "RUNNING 2026-01-01T00:00:00"
 @pytest.mark.parametrize(
     ("step", "queue", "status", "requeued"),
     [
-        (SAVES + "exit 143", "RUNNING N/A", 143, True),
-        ("exit 143", "RUNNING N/A", 1, False),
+        (WARNED + SAVES + "exit 143", "RUNNING N/A", 143, True),
+        (WARNED + "exit 143", "RUNNING N/A", 1, False),
+        (WARNED + SAVES + "exit 0", "RUNNING N/A", 0, False),
+        (SAVES + "exit 143", "RUNNING N/A", 143, False),
         ("exit 143", PRE_EMPTED, 143, True),
         ("exit 1", PRE_EMPTED, 1, True),
         ("exit 3", PRE_EMPTED, 3, False),
-        (SAVES + "exit 143", "COMPLETING N/A", 143, False),
-        (SAVES + "exit 143", "", 143, False),
+        ("kill -TERM $PPID; sleep 0.1; " + SAVES + "exit 143", "COMPLETING 2026-01-01T00:00:00", 143, False),
         (SAVES + "exit 1", "RUNNING N/A", 1, False),
     ],
 )
@@ -115,7 +118,9 @@ def test_ranks_meet_on_the_first_node_and_their_status_is_the_jobs():
     [("", True), ("--gres=scratch:9", True), ("--gres gpu:h100:4", False), ("-G 4", False), ("--gres=none", False)],
 )
 def test_gpus_are_asked_for_unless_the_options_do(options, asked):
-    assert ("#SBATCH --gpus-per-node=4\n" in script_for("--sbatch", options, *TRAIN, "--gpus", "4")) == asked
+    assert (
+        "#SBATCH --gpus-per-node=4\n" in script_for("--sbatch", options, *TRAIN, "--gpus=3", "--engine_gpus=1")
+    ) == asked
 
 
 @pytest.mark.parametrize("image", ["sft.sif", "sft.sqsh", "registry.example#sft:vllm"])
@@ -187,6 +192,7 @@ def test_a_server_that_ends_first_is_not_waited_for(capsys, monkeypatch):
         (["--sbatch", "--comment 'a\nb'", *TRAIN], "line break"),
         (["--sbatch", "--export=HF_TOKEN=s3cret", *TRAIN], "whole environment"),
         (["--sbatch", "--array 1-4", *TRAIN], "one place"),
+        (["--sbatch", "--signal TERM@60", *TRAIN], "B:USR1@SECONDS"),
         (["--sbatch", "-n8", *TRAIN], "one task a node"),
         (["--partition", "gpu", *TRAIN], "Unknown flag --partition"),
         (["--image", "absent.sif", *TRAIN], "There is no image"),
