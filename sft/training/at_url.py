@@ -15,6 +15,7 @@ from sft.run.folder import RunFolder
 from sft.training.elsewhere import Elsewhere
 from sft.training.evaluator import Examiner
 from sft.training.model import training_device
+from sft.training.stopwatch import Stopwatch
 from sft.training.weights import plain_model
 
 
@@ -34,13 +35,24 @@ class AtUrl(Elsewhere):
         engine.confirm(checksum)
         return answers
 
-    def _connect(self) -> Attached:
+    def _hand_over(self, questions: Questions, watch: Stopwatch) -> str:
+        """What a server does not say of itself, such as whether it takes images, shows at the first one."""
+        try:
+            return super()._hand_over(questions, watch)
+        except EngineError as error:
+            if self.has_started:
+                raise
+            raise EngineError(f"{error}. {self._needs().recipe()}") from None
+
+    def _needs(self) -> Needs:
         folder = self._run.exchange / "model"
         config = json.loads((folder / "config.json").read_bytes())
-        needs = Needs(plain_model(self.model).name_or_path, config, self._dtype, self._context, image_flags(folder))
+        return Needs(plain_model(self.model).name_or_path, config, self._dtype, self._context, image_flags(folder))
+
+    def _connect(self) -> Attached:
         device = torch.device(training_device()) if self.model.device.type == "meta" else self.model.device
         try:
-            return Attached(self._settings, needs, self._run.exchange, device)
+            return Attached(self._settings, self._needs(), self._run.exchange, device)
         except InputError as error:
             if self.has_started:  # Training goes on, and the server may come back.
                 raise EngineError(str(error).partition(". ")[0]) from None

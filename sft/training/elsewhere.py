@@ -85,7 +85,6 @@ class Elsewhere(ABC):
     def _hand_over(self, questions: Questions, watch: Stopwatch) -> str:
         self.launch()
         self._wait_until_ready()
-        self.has_started = True
         watch.lap("start")
         assert self._engine
         call_others(self.model, _lend_shards)
@@ -97,6 +96,7 @@ class Elsewhere(ABC):
             drain(buckets)
             raise
         self._engine.check(probe, partial(self._spot_check, probe))
+        self.has_started = True
         watch.lap("hand_over")
         return checksum
 

@@ -100,4 +100,4 @@ class Replicated(Elsewhere):
             obstacle = next(filter(None, self._engine.each(Vllm.try_ipc)), None)
             route = f"through files, not by CUDA IPC: {obstacle}" if obstacle else "by CUDA IPC"
             logger.info("vLLM is ready. Weights go %s.", route)
-            self._is_ready = True
+            self._is_ready = self.has_started = True

@@ -12,7 +12,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 import sft
 from sft import cli
-from sft.errors import InputError
+from sft.errors import EngineError, InputError
 from sft.training.evaluator import Evaluator
 from sft.training.late import Late
 from sft.training.watching import WatchedTrainer
@@ -137,6 +137,13 @@ def test_a_server_is_refused_before_the_weights_load(job, monkeypatch):
     monkeypatch.setattr("sft.commands.assembly.load_model", None)
     with pytest.raises(InputError, match=r"(?s)does not answer.*vllm serve .*tiny --worker-extension-cls"):
         job(engine=f"http://127.0.0.1:{free_port()}")
+
+
+def test_a_server_whose_first_answer_makes_no_sense_ends_the_run_before_its_first_step(job, server, tmp_path):
+    server.inject("garbage", times=1)
+    with pytest.raises(EngineError, match=r"(?s)not one that this step's model would give.*vllm serve"):
+        job(engine=server.url)
+    assert not runs.checkpoints(tmp_path / "run")
 
 
 def test_a_scripts_callbacks_get_each_score_at_its_own_step_before_training_ends(server, at_step, tmp_path):
