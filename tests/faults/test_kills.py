@@ -19,11 +19,12 @@ KINDS = {
     "fast": {"dropout": False},
     "patience": {"patience": 1},
     "engine": {"engine": "process", "swap": "park_all"},
+    "elsewhere": {"engine_gpus": 1},
 }
 ROUNDS = [
     pytest.param(kind, number, marks=[] if (kind, number) == ("full", 0) else pytest.mark.long)
     for kind in KINDS
-    for number in range(100 // KILLS // len(KINDS))
+    for number in range(120 // KILLS // len(KINDS))
 ]
 
 
