@@ -60,6 +60,7 @@ def test_a_run_outlives_pre_emption_and_the_time_limit(training, folder, mock_vl
     interrupt(job, 0, job.preempt)
     holds[0].unlink()
     interrupt(job, 1, lambda: change("TimeLimit=5"))
+    assert job.field("PreemptTime") == "N/A"  # Or the script would requeue every later fault.
     change("TimeLimit=60")
     holds[1].unlink()
     job.wait_until(lambda: job.field("State") == "PENDING")
