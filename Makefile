@@ -5,8 +5,8 @@ IMAGE ?= sft-trainer
 GPUS ?= all
 SEED ?= 0
 
-.PHONY: help demo test test-faults test-gpu test-browser test-install test-docker test-slurm lint bench install-vllm lock
-.PHONY: build-amd64 build-arm64 build-vllm manifest train
+.PHONY: help demo test test-faults test-gpu test-browser test-install test-docker test-slurm test-export lint bench
+.PHONY: install-vllm lock build-amd64 build-arm64 build-vllm manifest train
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -30,7 +30,7 @@ demo: .venv/.installed ## Fine-tune SmolLM2-135M on a small task; needs no GPU
 test: .venv/.installed ## Run the tests that need no GPU, Docker or download
 	.venv/bin/pytest
 
-test-faults: .venv/.installed ## Kill runs 100 times and inject every fault; SEED=N picks other moments
+test-faults: .venv/.installed ## Kill runs 120 times and inject every fault; SEED=N picks other moments
 	SFT_FAULTS='$(SEED)' .venv/bin/pytest tests/faults
 
 test-gpu: .venv-vllm/.installed ## Run the engine's contract and the swaps on a GPU with real vLLM
@@ -47,6 +47,10 @@ test-docker: .venv/.installed ## Build the image and test siblings; run it as `.
 
 test-slurm: .venv/.installed ## Submit, pre-empt and resume jobs; run it as `.ci/with-slurm make test-slurm`
 	.venv/bin/pytest -m slurm
+
+test-export: .venv/.installed ## Export with the real tools; run it as `.ci/with-llama-cpp make test-export`
+	.venv/bin/pip install --quiet --constraint locks/dev.txt --editable '.[awq,gguf]'
+	.venv/bin/pytest -m exporters
 
 lint: .venv/.installed ## Run ruff, mypy and, where it is installed, hadolint
 	.venv/bin/ruff check .
@@ -103,7 +107,7 @@ COMPILE = .venv/bin/uv pip compile pyproject.toml --quiet --upgrade --no-annotat
 	--custom-compile-command 'make lock'
 
 lock: .venv/.installed ## Refresh the lock files and, where a registry answers, the images' digests
-	$(COMPILE) --extra dev --constraint locks/dev.in --universal --output-file locks/dev.txt
+	$(COMPILE) --extra dev --extra awq --extra gguf --constraint locks/dev.in --universal --output-file locks/dev.txt
 	$(COMPILE) --extra dev --extra vllm --constraint locks/vllm.in --python-platform x86_64-manylinux_2_34 \
 		--output-file locks/vllm.txt
 	locks/compile-image amd64 x86_64 $(COMPILE)
