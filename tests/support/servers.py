@@ -30,7 +30,8 @@ def serving(model, folder, *flags, vllm="vllm", port=None, **environment):
     port, log = port or free_port(), folder / "server.log"
     ours = f"--worker-extension-cls {EXTENSION} --generation-config vllm --dtype float32 --max-model-len 512"
     address = f"--host 127.0.0.1 --port {port} --enforce-eager"
-    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(folder)} | environment
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": path} | environment
     private, url = PrivateFolder(folder), f"http://127.0.0.1:{port}"
     command = [sys.executable, "-I", guard.__file__, private.path, vllm, "serve", model, *f"{ours} {address}".split()]
 
