@@ -12,6 +12,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 
+from sft.data.preludes import literal
 from sft.data.rendering import Renderer
 from sft.engine.connections import allow_connections
 from sft.engine.docker.ownership import handed_back
@@ -135,5 +136,5 @@ def default_to(system: str, renderer: Renderer, folder: Path) -> None:
     turn = renderer.template.shaped([{"role": "system", "content": system}])
     has_one = "messages | selectattr('role', 'in', ['system', 'developer']) | list"
     template = folder / "chat_template.jinja"
-    prelude = f"{{% set messages = messages if {has_one} else {turn!r} + messages %}}"
+    prelude = f"{{% set messages = messages if {has_one} else {literal(turn)} + messages %}}"
     template.write_text(prelude + template.read_text(encoding="utf-8"), encoding="utf-8")

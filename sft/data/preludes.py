@@ -10,6 +10,8 @@ PLAIN = (
 )
 """For a model without a template: the bare texts, and its end token after each answer."""
 
+_ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
+
 _TOOLS_AS_TEXT = r"""
 {%- set sft = namespace(turns=[], text='', calls=[], tools=tools) %}
 {%- for turn in messages %}
@@ -18,8 +20,11 @@ _TOOLS_AS_TEXT = r"""
     {%- set lists_tools = loop.first and sft.tools %}
     {%- if lists_tools %}
         {%- set offer = 'To call tools, answer with a JSON list of {"name": ..., "arguments": {...}}. The tools:\n' %}
-        {%- set offer = offer ~ sft.tools | map(attribute='function') | map('tojson') | join('\n') %}
         {%- set sft.offer = offer %}
+        {%- for tool in sft.tools %}
+            {%- set sft.offer = sft.offer ~ ('' if loop.first else '\n') ~ tool.function | tojson %}
+        {%- endfor %}
+        {%- set offer = sft.offer %}
         {%- set sft.text = sft.text ~ '\n\n' ~ offer if turn.role == 'system' else offer ~ '\n\n' ~ sft.text %}
     {%- endif %}
     {%- if turn.tool_calls %}
@@ -29,7 +34,9 @@ _TOOLS_AS_TEXT = r"""
         {%- endfor %}
         {%- set sft.text = sft.text ~ ('\n' if sft.text else '') ~ sft.calls | tojson %}
     {%- endif %}
-    {%- set has_images = parts | rejectattr('text', 'defined') | list %}
+    {%- set sft.has_images = false %}
+    {%- for part in parts %}{% set sft.has_images = sft.has_images or part.text is not defined %}{% endfor %}
+    {%- set has_images = sft.has_images %}
     {%- set follows_result = loop.previtem and loop.previtem.role == 'tool' and 'sft_text' in sft.turns[-1] %}
     {%- if turn.role == 'tool' and follows_result and not has_images %}
         {%- set sft.text = sft.turns[-1].sft_text ~ '\n' ~ sft.text %}
@@ -50,6 +57,15 @@ _TOOLS_AS_TEXT = r"""
 """.strip()
 
 
+def literal(value: Any) -> str:
+    """As Jinja. llama.cpp reads an exported template too, and knows fewer escapes than `repr` writes."""
+    if isinstance(value, str):
+        return "'" + value.translate(_ESCAPES) + "'"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(literal, value))}]" if isinstance(value, list) else repr(value)
+
+
 def tools_as_text(template: str, in_parts: bool) -> str:
     """For a template that knows no tools: their list joins the first turn, and their results are the user's."""
     return (
@@ -59,15 +75,20 @@ def tools_as_text(template: str, in_parts: bool) -> str:
 
 def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
     """A caller's own arguments still win."""
-    defaults = (f"{{% set {name} = {name} if {name} is defined else {value!r} %}}" for name, value in arguments.items())
+    given = {name: literal(value) for name, value in arguments.items()}
+    defaults = (f"{{% set {name} = {name} if {name} is defined else {value} %}}" for name, value in given.items())
     return "".join(defaults) + template
 
 
 def prompting_as_trained(template: str, answer: Mapping[str, Any], mark: str, lead: str) -> str:
     """Its generation prompt is a finished `answer` up to `mark`, less `lead`."""
+    without_lead = f"sft_head[:-{len(lead)}] if sft_head.endswith({literal(lead)}) else sft_head"
     return (
         "{% set sft_prompting = add_generation_prompt %}{% set add_generation_prompt = false %}"
-        f"{{% set messages = messages + [{answer!r}] if sft_prompting else messages %}}"
+        f"{{% set messages = messages + [{literal(answer)}] if sft_prompting else messages %}}"
         f"{{% set sft_text %}}{template.removesuffix(chr(10))}{{% endset %}}"
-        f"{{{{ sft_text.rpartition({mark!r})[0].removesuffix({lead!r}) if sft_prompting else sft_text }}}}"
+        # Without rpartition and removesuffix, which llama.cpp lacks.
+        f"{{% set sft_head = sft_text.split({literal(mark)})[:-1] | join({literal(mark)}) %}}"
+        f"{{% set sft_head = {without_lead if lead else 'sft_head'} %}}"
+        "{{ sft_head if sft_prompting else sft_text }}"
     )

@@ -1,0 +1,17 @@
+from hypothesis import given, seed
+from hypothesis import strategies as st
+from jinja2 import Environment
+
+from sft.data.preludes import literal
+
+VALUES = st.recursive(
+    st.text() | st.booleans() | st.integers() | st.none(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@seed(0)
+@given(VALUES)
+def test_jinja_reads_a_literal_as_the_value_that_it_was(value):
+    assert Environment().compile_expression(literal(value))() == value
