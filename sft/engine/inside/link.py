@@ -61,8 +61,8 @@ class Link:
         try:
             broadcast.result(timeout)
         except Exception as error:
-            self.close()
             reason = error if broadcast.done() else f"nothing moved for {timeout:g} s"
+            self.close()  # Only now, since under NCCL it ends the broadcast.
             raise RuntimeError(f"the broadcast failed: {' '.join(str(reason).split()):.400}") from error
 
     def close(self) -> None:
