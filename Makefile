@@ -60,7 +60,7 @@ lint: .venv/.installed ## Run ruff, mypy and, where it is installed, hadolint
 
 bench: .venv-vllm/.installed ## Run the GPU benchmarks beside their baselines: make bench GSM8K=FOLDER
 	$(if $(GSM8K),,$(error Name the folder with GSM8K's train.jsonl and test.jsonl, as in GSM8K=FOLDER))
-	for name in job swap generation step rounding memory; do \
+	for name in job swap generation batch step rounding memory; do \
 		.venv-vllm/bin/python benchmarks/$$name.py --gsm8k '$(GSM8K)' || exit; \
 	done
 
