@@ -8,12 +8,14 @@ import sys
 from sft.cli import given_flags
 from sft.data.sources import is_on_the_hub, read_splits
 from sft.errors import InputError
+from sft.hub.repository import Repository
 from sft.run.log import progress_on_stderr
 from sft.settings import Settings
+from sft.settings.export import is_gguf
 from sft.settings.slurm import SlurmSettings
 from sft.slurm.job import Job
 from sft.slurm.queue import submit, wait_for_urls
-from sft.slurm.script import script
+from sft.slurm.script import sbatch_options, script
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +40,11 @@ def run(settings: SlurmSettings) -> int:
             from sft.engine.process import ChildProcesses
 
             ChildProcesses()  # The job gets this PATH, so it would find no vLLM either.
-        if settings.download:
+        if isinstance(job.settings, Settings) and job.settings.push_to_hub:
+            Repository(job.settings.push_to_hub).foresee()
+        if settings.download and not is_gguf(job.settings.model):
             _download(job)
-        if not (job_id := submit(text, settings.sbatch)):
+        if not (job_id := submit(text, sbatch_options(settings, job))):
             return 0
         logger.info("Submitted job %s. `scancel %s` stops it.", job_id, job_id)
         if name == "serve":

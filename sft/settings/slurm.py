@@ -53,7 +53,7 @@ class SlurmSettings(Group):
             for pattern, remedy in _REFUSED.items():
                 if re.fullmatch(pattern, word):
                     raise ValueError(f"{word.partition('=')[0]} cannot be used: {remedy}")
-        if re.search(r"--signal[= ](?![BR]+:(SIG)?USR1)", " ".join(words)):
+        if re.search(r"--signal[= ](?!R?BR?:(SIG)?USR1)", " ".join(words)):
             raise ValueError("the script saves and requeues at B:USR1, so give --signal as B:USR1@SECONDS")
         return words
 

@@ -12,6 +12,7 @@ from sft.errors import InputError
 from sft.run.folder import RunFolder
 from sft.settings import Settings, resolve
 from sft.settings.api_key import API_KEY, api_key, is_loopback
+from sft.settings.export import is_gguf
 from sft.settings.generate import GenerateSettings
 from sft.settings.serve import ServeSettings
 
@@ -33,7 +34,7 @@ class Job:
         if asked.engine == "docker" or asked.vllm_image:
             raise InputError("Slurm cannot govern a Docker container. Remove --engine docker and --vllm_image.")
         flags = dict(typed)
-        if asked.engine == "auto":
+        if asked.engine == "auto" and not (name == "serve" and is_gguf(asked.model)):
             flags["engine"] = "process"
         if name == "serve":
             flags |= {flag: value for flag, value in _ON_A_NODE.items() if flag not in asked.model_fields_set}
@@ -46,7 +47,9 @@ class Job:
     @property
     def gpus(self) -> int:
         """On each node."""
-        return self.settings.gpus + (self.settings.engine_gpus if isinstance(self.settings, Settings) else 0)
+        if isinstance(settings := self.settings, Settings) and settings.engine == "process":
+            return settings.gpus + settings.engine_gpus
+        return settings.gpus
 
     @property
     def datasets(self) -> list[str]:
@@ -60,12 +63,19 @@ class Job:
             return self.settings.run_path
         return Path(self.settings.output).absolute() if isinstance(self.settings, GenerateSettings) else None
 
+    @property
+    def scorer_sources(self) -> list[str]:
+        """The files and modules that `--score` names."""
+        return (
+            [spec.rpartition(":")[0] for spec in self.settings.scorers] if isinstance(self.settings, Settings) else []
+        )
+
     def inputs(self) -> list[Path]:
         """The files and folders that its flags name."""
         names = [self.settings.model, *(self.flags.get(flag) for flag in _MAY_NAME_FILES), self.settings.chat_template]
-        names += [*self.datasets, *(source.partition("::")[0] for source in self.datasets)]
-        if isinstance(self.settings, Settings):
-            names += [spec.rpartition(":")[0] for spec in self.settings.scorers]
+        names += [*self.datasets, *(source.partition("::")[0] for source in self.datasets), *self.scorer_sources]
+        if isinstance(self.settings, ServeSettings):
+            names.append(self.settings.llama_cpp)
         return [Path(path) for name in names if name and os.path.exists(path := os.path.expanduser(name))]  # noqa: PTH110, PTH111
 
     def refuse_if_unable(self) -> None:
@@ -77,8 +87,12 @@ class Job:
             raise InputError(f"The whole cluster could reach this server. Put a key in {API_KEY}.")
 
     def refuse_missing_inputs(self) -> None:
-        if (model := self.settings.model).startswith((".", "/")) and not Path(model).is_dir():
+        files = [self.settings.chat_template, *(source for source in self.scorer_sources if source.endswith(".py"))]
+        if is_gguf(model := self.settings.model) and self.name == "serve":
+            files.append(model)
+        elif model.startswith((".", "/")) and not Path(model).is_dir():
             raise InputError(f"--model {model} is not a folder. Name a model's folder or a Hub id.")
-        for source in self.datasets:
-            if not (is_on_the_hub(source) or Path(source).exists() or Path(source.partition("::")[0]).exists()):
-                raise InputError(f"There is no file {Path(source).absolute()}. Check the path.")
+        files += [name.partition("::")[0] for name in self.datasets if not (is_on_the_hub(name) or Path(name).exists())]
+        for file in (Path(name).expanduser().absolute() for name in files if name):
+            if not file.exists():
+                raise InputError(f"There is no file {file}. Check the path.")

@@ -46,6 +46,8 @@ def run(arguments: Sequence[str]) -> int:
     if part == "share":
         shares.answer_share(settings, node, nodes)
         return 0
+    if node:  # The first node joins them.
+        return 0
     shares.refuse_another_split(Path(settings.output), nodes)
     shares.join(Path(settings.output), nodes)
     return cli.run(words)  # After a join, it checks each line against its row and prints the totals.

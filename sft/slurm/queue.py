@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LOOKS = 5
 
 
 def submit(script: str, options: Sequence[str]) -> str:
-    """The job's id, or nothing under --test-only. `options` are given again, to win over SBATCH_* variables."""
+    """The job's id, or nothing under --test-only. `options` are given again, to win over such as SBATCH_EXPORT."""
     done = subprocess.run(["sbatch", "--parsable", *options], input=os.fsencode(script), stdout=subprocess.PIPE)
     job_id = done.stdout.decode().strip().rpartition("\n")[2].partition(";")[0]
     if done.returncode and not job_id:

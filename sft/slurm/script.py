@@ -24,7 +24,7 @@ def script(slurm: SlurmSettings, job: Job) -> str:
     jinja.filters |= {"word": lambda value: quote(str(value)), "words": join}
     return jinja.from_string(Path(__file__).with_name("job.sh.jinja").read_text(encoding="utf-8")).render(
         job=job,
-        directives=_directives([*_defaults(job, slurm.sbatch), *slurm.sbatch]),
+        directives=_directives(sbatch_options(slurm, job)),
         folder=Path.cwd(),
         environment=environment,
         folders_to_mount=list(map(str, runtime.written_folders(job))) if slurm.image else [],
@@ -38,13 +38,14 @@ def urls_file(job_id: str) -> Path:
     return Path(f"sft-{job_id}.urls")
 
 
-def _defaults(job: Job, theirs: Sequence[str]) -> list[str]:
+def sbatch_options(slurm: SlurmSettings, job: Job) -> list[str]:
+    """The user's come last, and so win."""
     options = [f"--job-name=sft-{job.name}", "--ntasks-per-node=1", "--export=ALL", "--requeue", "--open-mode=append"]
     if job.result:
         options.append(f"--signal=B:USR1@{SECONDS_TO_SAVE}")
-    if not _ASKS_FOR_GPUS.search(" ".join(theirs)):
+    if not _ASKS_FOR_GPUS.search(" ".join(slurm.sbatch)):
         options.append(f"--gpus-per-node={job.gpus}")
-    return options
+    return [*options, *slurm.sbatch]
 
 
 def _directives(words: Sequence[str]) -> list[str]:

@@ -42,6 +42,7 @@ def record(tmp_path, monkeypatch, folder):
     monkeypatch.setenv("RECORD", str(path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache/hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     Path("rows.json").write_text("[]")
     return path
 
@@ -123,6 +124,24 @@ def test_gpus_are_asked_for_unless_the_options_do(options, asked):
     ) == asked
 
 
+@pytest.mark.parametrize("engine", ["http://server:8000", "transformers"])
+def test_no_gpu_is_asked_for_an_engine_that_is_not_started(engine):
+    assert "#SBATCH --gpus-per-node=1\n" in script_for(*TRAIN, "--engine", engine, "--engine_gpus=2")
+
+
+def test_every_step_is_on_all_the_nodes(record):
+    assert execute(script_for(*GENERATE), nodes=2, step='echo "$1" >> steps') == 0
+    assert Path("steps").read_text().split() == ["--nodes=2"] * 2
+
+
+def test_a_gguf_is_served_without_vllm(record, monkeypatch):
+    monkeypatch.setenv("SFT_API_KEY", "key")
+    monkeypatch.setenv("SBATCH", "")
+    Path("model.gguf").touch()
+    assert cli.run(["slurm", "--download", "serve", "--model=./model.gguf"]) == 0
+    assert "(serve --model=./model.gguf --host=0.0.0.0 --port=0)" in (record / "script").read_text()
+
+
 @pytest.mark.parametrize("image", ["sft.sif", "sft.sqsh", "registry.example#sft:vllm"])
 def test_an_image_sees_the_caches_and_what_the_flags_name(record, folder, tmp_path, image):
     for name in ("data", "stored", "more"):
@@ -153,7 +172,9 @@ def test_what_is_submitted_is_the_dry_runs_script_and_holds_no_secret(record, ca
     assert cli.run(["slurm", "--config", "site.yaml", *TRAIN]) == 0
     assert capsys.readouterr().out == "7\n"
     assert (record / "script").read_text() == shown
-    assert words_in(record / "options") == ["--parsable", "--time", "60", "--comment", "a b"]
+    options = words_in(record / "options")
+    assert options[-4:] == ["--time", "60", "--comment", "a b"]
+    assert {"--export=ALL", "--signal=B:USR1@300"} <= set(options)  # A site's SBATCH_EXPORT wins over the script's.
     assert "s3cret" not in shown
 
 
@@ -181,6 +202,10 @@ def test_a_server_that_ends_first_is_not_waited_for(capsys, monkeypatch):
         ([*TRAIN, "--learning_rat", "1"], "Did you mean --learning_rate?"),
         ([*TRAIN, "--config", "absent.yaml"], "--config absent.yaml"),
         ([*TRAIN, "--eval_dataset", "data/absent.json"], "There is no file"),
+        ([*TRAIN, "--score", "exact,absent.py:score"], "absent.py. Check the path"),
+        ([*TRAIN, "--chat_template", "absent.jinja"], "absent.jinja. Check the path"),
+        ([*TRAIN, "--push_to_hub", "owner/name"], "HF_HUB_OFFLINE forbids an upload"),
+        (["serve", "--model=absent.gguf", "--host=localhost"], "absent.gguf. Check the path"),
         ([*TRAIN, "--engine", "docker"], "Remove --engine docker"),
         ([*TRAIN, "--dry_run"], "--dry_run belongs to `sft slurm`"),
         ([*TRAIN[:-1], "."], "is not a run of sft"),
@@ -193,6 +218,7 @@ def test_a_server_that_ends_first_is_not_waited_for(capsys, monkeypatch):
         (["--sbatch", "--export=HF_TOKEN=s3cret", *TRAIN], "whole environment"),
         (["--sbatch", "--array 1-4", *TRAIN], "one place"),
         (["--sbatch", "--signal TERM@60", *TRAIN], "B:USR1@SECONDS"),
+        (["--sbatch", "--signal R:USR1@60", *TRAIN], "B:USR1@SECONDS"),
         (["--sbatch", "-n8", *TRAIN], "one task a node"),
         (["--partition", "gpu", *TRAIN], "Unknown flag --partition"),
         (["--image", "absent.sif", *TRAIN], "There is no image"),

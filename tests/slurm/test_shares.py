@@ -37,6 +37,7 @@ def test_joined_shares_are_one_nodes_answers(on_node, rows, nodes):
     OUTPUT.unlink()
     for _ in range(2):  # The second time, the job is finished.
         assert [on_node("share", index, nodes) for index in reversed(range(nodes))] == [0] * nodes
+        assert on_node("join", 1, nodes) == 0
         assert on_node("join", 0, nodes) == 3
         assert OUTPUT.read_bytes() == expected
         assert not shares_of(OUTPUT).exists()
