@@ -31,7 +31,7 @@ _TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 def run(settings: GenerateSettings, share: tuple[int, int] = (0, 1)) -> int:
     """`share` is which of how many equal stretches of the rows to answer. Each row keeps its number and its seed."""
-    path = _output(settings)
+    path = checked_output(settings)
     with progress_on_stderr():
         settings = as_trained(settings)
         part = _part(settings)
@@ -72,7 +72,7 @@ def generate(settings: AnswerSettings, prompts: Iterable[Any]) -> list[dict[str,
         return list(lines)
 
 
-def _output(settings: GenerateSettings) -> Path:
+def checked_output(settings: GenerateSettings) -> Path:
     path = writable(settings.output)
     if settings.output == "-" or path.suffix.lower() in _TABLES:
         raise InputError(
