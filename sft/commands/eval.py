@@ -1,7 +1,6 @@
 """`sft eval`."""
 
 import logging
-import secrets
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from sft.commands.filling import fill_in
 from sft.commands.grading import rehearsed
 from sft.commands.inheritance import inherited, rows_of, run_at
 from sft.commands.results import announce, summarize, writable
+from sft.commands.scratch import new_scratch
 from sft.data.overlap import warn_of_overlap
 from sft.data.rows import Row
 from sft.data.splits import load_scored_rows
@@ -71,12 +71,20 @@ def _evaluate(given: EvalSettings, typed: dict[str, Any], output: Path | None) -
         sitting.load(home.checkpoint(step))
     else:
         sitting = Sitting.of(settings, splits, scorer)
-    # The working folder is one that a sibling container can see. The engine's log stays there after a failure.
-    scratch = RunFolder(Path(f".sft-eval-{secrets.token_hex(4)}"))
-    with handed_back(scratch.path), sitting.evaluator(scratch) as evaluator:
-        evaluation = evaluator.evaluate(step, None, save)
-    if evaluation.status != "failed":
-        shutil.rmtree(scratch.path, ignore_errors=True)
+    if not sitting.examiner.place:  # transformers writes nothing, so the working folder may be read-only.
+        with sitting.evaluator(RunFolder(Path())) as evaluator:
+            return evaluator.evaluate(step, None, save)
+    scratch = new_scratch()
+    doomed = scratch.path
+    try:
+        with handed_back(scratch.path), sitting.evaluator(scratch) as evaluator:
+            evaluation = evaluator.evaluate(step, None, save)
+        doomed = scratch.exchange if evaluation.status == "failed" else doomed
+    except Exception:
+        doomed = scratch.exchange if any(scratch.logs.glob("*")) else doomed  # The error may point to a log.
+        raise
+    finally:
+        shutil.rmtree(doomed, ignore_errors=True)
     return evaluation
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 
+from sft.commands.scratch import new_scratch
 from sft.data.preludes import literal
 from sft.data.rendering import Renderer
 from sft.engine.connections import allow_connections
@@ -22,7 +22,6 @@ from sft.engine.server import Launch, Place
 from sft.engine.spread import first_gpus, gpu_bytes, replica_gpus, tensor_parallel
 from sft.engine.standalone import Standalone
 from sft.errors import EngineError, InputError, one_line
-from sft.run.folder import RunFolder
 from sft.settings.hosting import HostingSettings
 from sft.training.description import ModelDescription
 from sft.training.export import write_description, write_tokenizer, write_weights
@@ -54,16 +53,13 @@ def hosted(
     spread = partial(tensor_parallel, settings.tensor_parallel, settings.gpus, model.config, memory=gpu_bytes(gpus))
     spread(weight_bytes=0)  # A split that cannot work is refused before the weights are fetched.
     allow_connections()
-    # The working folder is one that a sibling container can see.
-    scratch = RunFolder(Path(f".sft-vllm-{secrets.token_hex(4)}"))
-    try:
-        (folder := scratch.exchange / "model").mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"Cannot write to {Path.cwd()}: {error.strerror}. Start from another folder.") from None
+    scratch = new_scratch()
+    folder = scratch.exchange / "model"
     doomed, log = scratch.path, scratch.path / "vllm.log"
     with handed_back(scratch.path):
         try:
             try:
+                folder.mkdir(parents=True)
                 weights = _stage(settings, model, renderer, folder)
             except (OSError, SafetensorError) as error:
                 raise InputError(f"Cannot put the model in {folder} ({one_line(error)}). Check the disk.") from error

@@ -55,7 +55,7 @@ def test_a_checkpoint_scores_alone_as_it_did_in_training(job, sft, tmp_path, moc
     assert alone | {"seconds": {}} == during | {"seconds": {}}
     again = [event["body"]["prompt"] for event in mock_vllm.journal("/v1/completions")][len(asked) :]
     assert sorted(again) == sorted(asked[-len(again) :])
-    assert not list(tmp_path.glob(".sft-eval-*"))
+    assert not list(tmp_path.glob(".sft-vllm-*"))
 
 
 def test_a_model_inside_a_run_takes_its_flags_and_a_new_dataset_is_scored_whole(job, sft, tmp_path):
