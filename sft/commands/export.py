@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from sft.engine.docker.ownership import handed_back
 from sft.errors import InputError
 from sft.export import gguf
 from sft.export.llama_cpp import CONVERT, QUANTIZE, SERVER, SPLIT, LlamaCpp
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 def run(settings: ExportSettings) -> int:
     output = vacant(settings.output)
     if is_gguf(settings.run):
-        with progress_on_stderr():
+        with handed_back(output), progress_on_stderr():
             _from_gguf(settings, output)
         print(f"Exported {output} ({size_of(output)}).")
         return 0
@@ -30,7 +31,6 @@ def run(settings: ExportSettings) -> int:
 
     from sft.commands.export_job import ExportJob
     from sft.commands.export_score import ExportExam
-    from sft.engine.docker.ownership import handed_back
 
     with handed_back(output):
         with progress_on_stderr():

@@ -31,7 +31,8 @@ from sft.run.comparison import Standing, compare
 from sft.run.evaluation import Evaluation
 from sft.run.log import progress_on_stderr
 from sft.run.selection import Selection
-from sft.settings import EvaluationSettings, resolve
+from sft.scoring.builtin import BUILT_IN
+from sft.settings import EngineSettings, EvaluationSettings, resolve
 from sft.settings.export import ENGINE_FLAGS
 from sft.settings.hosting import HostingSettings
 from sft.training.description import ModelDescription, describe
@@ -41,6 +42,14 @@ from sft.training.model import load_model, training_device, training_dtype
 logger = logging.getLogger(__name__)
 
 _CHATS_CHECKED = 32
+
+
+class _Hosting(HostingSettings):
+    @classmethod
+    def _ours(cls) -> dict[str, str]:
+        """As in training, no flag may make vLLM answer from another model than the one that is scored."""
+        fixed = EngineSettings._ours().keys() - {"gpu_memory_utilization"}
+        return dict.fromkeys(fixed, "the export is scored as it is, so remove it") | super()._ours()
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,8 @@ class ExportExam:
         self._settings = job.run_settings(EvaluationSettings, eval_loss=False)
         self._decoding = Decoding.of(self._settings, self._settings.seed)
         self._scorer = rehearsed(self._settings, job.splits.evaluation, metric="")
-        engine = job.settings.model_dump(include=set(ENGINE_FLAGS))
-        self._hosting = resolve(HostingSettings, {"model": output, "trust_remote_code": job.trusted, **engine})
+        engine = job.settings.model_dump(include={*ENGINE_FLAGS, "stall_timeout"})
+        self._hosting = resolve(_Hosting, {"model": output, "trust_remote_code": job.trusted, **engine})
         self._place = None if job.tools else choose_place(self._hosting)
         if job.tools:
             constraint_of(self._decoding)
@@ -84,8 +93,8 @@ class ExportExam:
         with progress_on_stderr():
             try:
                 engine, answers = self._answers(paper)
-            except EngineError as error:
-                return announce(Evaluation(step=source.step, status="failed", error=str(error)))
+            except (EngineError, InputError) as error:
+                return announce(Evaluation(step=source.step, status="failed", error=str(error).rstrip(".")))
             weights = self._job.settings.quantization or self._job.settings.format
             evaluation = recorded(
                 paper.exam, paper.renderer, paper.questions, source.step, answers, engine, weights, None
@@ -93,7 +102,9 @@ class ExportExam:
             self._save(evaluation)  # First, so that a failing scorer loses nothing.
             self._save(evaluation := evaluation.graded_by(self._scorer))
             before = source.evaluation
-            if before and before.rows and (self._job.settings.score or before.status == "answered"):
+            # A user's function may have been edited since the run.
+            may_differ = self._job.settings.score or not {*self._settings.scorers} <= {*BUILT_IN, "judge"}
+            if before and before.rows and (may_differ or before.status == "answered"):
                 before = before.graded_by(self._scorer)
         if evaluation.status != "scored":
             return announce(evaluation)
@@ -120,7 +131,8 @@ class ExportExam:
         logger.info("Starting llama-server.")
         # With --special it looks for stop strings in the text that we will see. It keeps a slot's last tokens free.
         flags = ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * (paper.longest + 8)), "--special"]
-        with llama_server(tools, self._output, [*flags, "--cache-ram", "0"]) as server:
+        flags += ["--cache-ram", "0", "--slots"]
+        with llama_server(tools, self._output, self._hosting.stall_timeout, flags) as server:
             yield server
 
     def _save(self, evaluation: Evaluation) -> None:

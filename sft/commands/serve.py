@@ -64,7 +64,7 @@ def _by_llama_cpp(settings: ServeSettings, gateway: Gateway, announce: Callable[
     parts, tools = parts_of(settings.model), LlamaCpp(settings.llama_cpp, [SERVER])
     from sft.export.llama_server import llama_server
 
-    with llama_server(tools, parts[0]) as server:
+    with llama_server(tools, parts[0], settings.stall_timeout) as server:
         gateway.engines = [server.socket]
         logger.info("Serving %s on %s, by llama.cpp. Ctrl-C stops it.", settings.model, settings.host)
         announce()

@@ -3,8 +3,9 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -25,15 +26,22 @@ SLOTS = 4
 
 
 class LlamaServer:
-    def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes], socket: Path, http: httpx2.Client) -> None:
+    def __init__(
+        self, process: subprocess.Popen[bytes], log: IO[bytes], socket: Path, http: httpx2.Client, stall_timeout: float
+    ) -> None:
         self._process, self._log, self.socket, self._http = process, log, socket, http
+        self._stall_timeout = stall_timeout
 
     def wait_until_ready(self) -> None:
-        while True:
+        size, last_progress = 0, time.monotonic()
+        while time.monotonic() - last_progress < self._stall_timeout:
             with suppress(httpx2.TransportError):
                 if self._http.get("/health").is_success:
                     return
             self.raise_if_ended(wait=0.1)
+            if (now := os.fstat(self._log.fileno()).st_size) != size:
+                size, last_progress = now, time.monotonic()
+        raise self._stalled()
 
     def raise_if_ended(self, wait: float) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -47,8 +55,8 @@ class LlamaServer:
         pool, answers = ThreadPoolExecutor(SLOTS), []
         try:
             with questions.progress_bar() as progress:
-                for answer in pool.map(lambda key: self._answer(questions, *key), asked):
-                    answers.append(answer)
+                for answer in [pool.submit(self._answer, questions, *key) for key in asked]:
+                    answers.append(self._unless_stalled(answer))
                     progress.update()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # What is under way ends with the server.
@@ -56,14 +64,25 @@ class LlamaServer:
 
     def prompt_for(self, turns: Sequence[Any], options: dict[str, Any]) -> list[int]:
         """The tokens that the file's own template and tokenizer make of a chat request."""
-        text = self._post("/apply-template", {"messages": turns, **options})["prompt"]
-        return self._post("/tokenize", {"content": text, "add_special": True})["tokens"]
+        text = self._request("POST", "/apply-template", json={"messages": turns, **options})["prompt"]
+        return self._request("POST", "/tokenize", json={"content": text, "add_special": True})["tokens"]
+
+    def _unless_stalled(self, answer: Future[Answer]) -> Answer:
+        """An answer may take any time, so long as the slots' counts of tokens move."""
+        before = None
+        while not wait([answer], self._stall_timeout).done:
+            if (slots := self._request("GET", "/slots")) == before:
+                raise self._stalled()
+            before = slots
+        return answer.result()
 
     def _answer(self, questions: Questions, index: int, sample: int) -> Answer:
         decoding, prompt = questions.decoding, questions.prompts[index]
-        reply = self._post(
+        reply = self._request(
+            "POST",
             "/completion",
-            {
+            timeout=None,
+            json={
                 "prompt": prompt,
                 "n_predict": questions.limits[index],
                 # No others, whatever the file or the server would choose. vLLM applies them in this order.
@@ -84,9 +103,11 @@ class LlamaServer:
             tokens[-1] = questions.stop_ids[0]
         return Answer(tokens[: questions.limits[index]], "length" if ending == "limit" else "stop")
 
-    def _post(self, route: str, body: dict[str, Any]) -> Any:
+    def _request(self, method: str, route: str, **options: Any) -> Any:
         try:
-            response = self._http.post(route, json=body)
+            response = self._http.request(method, route, **options)
+        except httpx2.TimeoutException:
+            raise self._stalled() from None
         except httpx2.TransportError as error:
             self.raise_if_ended(wait=1)
             raise EngineError(f"{SERVER} failed while answering ({one_line(error)})") from error
@@ -94,9 +115,14 @@ class LlamaServer:
             raise EngineError(f"{SERVER} refused a request ({' '.join(response.text.split()):.300})")
         return response.json()
 
+    def _stalled(self) -> EngineError:
+        return EngineError(f"{SERVER} made no progress for {self._stall_timeout:g} s (--stall_timeout)")
+
 
 @contextmanager
-def llama_server(tools: LlamaCpp, model: Path, flags: Sequence[str] = ()) -> Iterator[LlamaServer]:
+def llama_server(
+    tools: LlamaCpp, model: Path, stall_timeout: float, flags: Sequence[str] = ()
+) -> Iterator[LlamaServer]:
     """`model` is a whole GGUF, or the first of its parts."""
     with ExitStack() as cleanup:
         private = PrivateFolder(Path("/tmp"))  # A socket needs a short, local path.
@@ -113,8 +139,9 @@ def llama_server(tools: LlamaCpp, model: Path, flags: Sequence[str] = ()) -> Ite
         )
         cleanup.callback(process.wait)
         cleanup.callback(private.release)
-        http = httpx2.Client(transport=httpx2.HTTPTransport(uds=str(socket)), base_url="http://llama", timeout=None)
-        server = LlamaServer(process, log, socket, cleanup.enter_context(http))
+        transport = httpx2.HTTPTransport(uds=str(socket))
+        http = httpx2.Client(transport=transport, base_url="http://llama", timeout=stall_timeout)
+        server = LlamaServer(process, log, socket, cleanup.enter_context(http), stall_timeout)
         server.wait_until_ready()
         yield server
 

@@ -1,6 +1,6 @@
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from sft.settings.base import Group, Location
 
@@ -29,6 +29,9 @@ class _Exam(Group):
 
     vllm: str | dict[str, object] | tuple[str, ...] = ()
     """Flags for `vllm serve`, such as '--gpu-memory-utilization 0.5'."""
+
+    stall_timeout: PositiveFloat = 300
+    """Seconds without any sign of progress after which vLLM or llama-server counts as hung."""
 
 
 class _Rows(Group):
@@ -71,10 +74,10 @@ class ExportSettings(_Exam, _Rows, Group):
         for name, format in _FORMAT_OF.items():
             if name in given and self.format != format:
                 raise ValueError(f"--{name} is for --format {format}. Remove it.")
-        for name in (name for name in ("score", *ENGINE_FLAGS) if name in given):
+        for name in (name for name in ("score", "stall_timeout", *ENGINE_FLAGS) if name in given):
             if not self.evaluate:
                 raise ValueError(f"--{name} does nothing alone. Add --evaluate.")
-            if self.format == "gguf" and name != "score":
+            if self.format == "gguf" and name in ENGINE_FLAGS:
                 raise ValueError(f"--{name} does nothing here, since llama-server answers from a GGUF. Remove it.")
         if (self.format == "gguf") != is_gguf(self.output):
             raise ValueError("--output must end in .gguf with --format gguf, and only then. Rename it.")

@@ -7,7 +7,7 @@ from sft.settings.export import is_gguf
 from sft.settings.hosting import HostingSettings
 
 PORT = 8000
-_FOR_A_GGUF = {"model", "host", "port", "llama_cpp"}
+_FOR_A_GGUF = {"model", "host", "port", "llama_cpp", "stall_timeout"}
 
 
 class _Gguf(Group):

@@ -8,6 +8,9 @@ import psutil
 import pytest
 
 from sft import cli
+from sft.engine.interface import Decoding, Questions
+from sft.export.llama_cpp import SERVER, LlamaCpp
+from sft.export.llama_server import llama_server
 from sft.run.folder import RunFolder
 from tests.support import tiny
 from tests.support.fake_llama_cpp import journal, read, write
@@ -69,6 +72,25 @@ def test_answers_that_cannot_be_trusted_give_no_score_and_the_file_stays(
     printed = export(trained, "gguf", "a.gguf", "--evaluate", "--llama_cpp", llama_cpp, status=3)
     assert "There is no score" in printed.err
     assert [path.name for path in Path().glob("a.*")] == ["a.gguf"]
+
+
+@pytest.mark.parametrize("routes", ["/health", "/completion", "/completion /slots"])
+def test_a_server_that_hangs_gives_no_score_and_is_ended(trained, export, llama_cpp, monkeypatch, routes):
+    monkeypatch.setenv("FAKE_HANGS", routes)
+    printed = export(trained, "gguf", "a.gguf", "--evaluate", "--llama_cpp", llama_cpp, "--stall_timeout", 1, status=3)
+    assert "no progress for 1 s" in printed.err
+    assert not any(psutil.pid_exists(entry["pid"]) for entry in journal(llama_cpp) if "pid" in entry)
+
+
+def test_an_answer_may_take_longer_than_the_stall_timeout(trained, llama_cpp, monkeypatch):
+    monkeypatch.setenv("FAKE_SLOW", "3")
+    texts = {"tokenizer.json": (trained / "best/tokenizer.json").read_text()}
+    write("a.gguf", texts | {"says": "blue"})
+    stop = tiny.tokenizer().convert_tokens_to_ids("<|end|>")
+    with llama_server(LlamaCpp(str(llama_cpp), [SERVER]), Path("a.gguf"), 60) as server:
+        server._stall_timeout = 0.05
+        (answer,) = server.generate(Questions([[1, 2]], [8], [stop], Decoding()))
+    assert tiny.tokenizer().decode(answer.tokens) == "blue<|end|>"
 
 
 @pytest.mark.parametrize("tool", ["convert_hf_to_gguf.py", "llama-quantize"])

@@ -66,6 +66,12 @@ def test_another_scorer_scores_both_sides(run, export):
     assert "0.5000 against 0.5000" in export(run, "merged", "model", "--evaluate", "--score", "mine.py:half").out
 
 
+def test_the_runs_own_function_scores_both_sides_as_it_is_now(run, export):
+    Path("mine.py").write_text("def edited(predictions, references):\n    return {'final': [0.5] * len(references)}")
+    RunFolder(run).update(settings=RunFolder(run).record()["settings"] | {"score": "mine.py:edited"})
+    assert "0.5000 against 0.5000" in export(run, "merged", "model", "--evaluate").out
+
+
 def test_a_checkpoint_stands_for_its_own_step_and_leaves_the_trainers_state_behind(run, export):
     assert "Step 30 in the run" in export(run / "checkpoint-30", "merged", "model", "--evaluate").out
     assert tiny.same_weights(tiny.saved_weights("model"), tiny.saved_weights(run / "checkpoint-30"))
@@ -148,6 +154,7 @@ def test_an_output_that_appears_meanwhile_is_not_replaced(run, export, monkeypat
         ("run merged model --quantization Q8_0", "is for --format gguf"),
         ("run merged model --engine process", "Add --evaluate"),
         ("run gguf a.gguf --evaluate --engine process", "llama-server answers"),
+        ("run merged model --evaluate --vllm=--quantization=fp8", "scored as it is"),
         ("a.gguf merged model", "only another GGUF"),
     ],
 )

@@ -3,11 +3,13 @@
 import json
 import os
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 
 TOOLS = ("convert_hf_to_gguf.py", "llama-quantize", "llama-gguf-split", "llama-server")
+_SLOTS_ASKED = threading.Semaphore(0)
 
 
 def install(folder):
@@ -40,9 +42,18 @@ def _after(flag):
     return sys.argv[sys.argv.index(flag) + 1]
 
 
+def _maybe_hang(route):
+    if route in os.environ.get("FAKE_HANGS", "").split():
+        threading.Event().wait()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._reply({"status": "ok"})
+        _maybe_hang(self.path)
+        if self.path == "/slots":
+            _note(route=self.path)
+            _SLOTS_ASKED.release()
+        self._reply({"status": "ok", "n_decoded": len(journal(Path(__file__).parent)) * ("FAKE_SLOW" in os.environ)})
 
     def do_POST(self):
         from jinja2 import Template
@@ -50,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
 
         body, model = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), read(_after("--model"))
         _note(route=self.path, body=body)
+        _maybe_hang(self.path)
         if self.path == "/v1/chat/completions":
             return self._reply({"choices": [{"index": 0, "message": {"role": "assistant", "content": model["says"]}}]})
         if self.path == "/apply-template":
@@ -58,6 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
         encode = Tokenizer.from_str(model["tokenizer.json"]).encode
         if self.path == "/tokenize":
             return self._reply({"tokens": encode(body["content"]).ids})
+        for _ in range(int(os.environ.get("FAKE_SLOW", 0))):
+            _SLOTS_ASKED.acquire()
         ending = {"stop_type": os.environ.get("FAKE_ENDING", "eos"), "tokens_evaluated": len(body["prompt"])}
         return self._reply({"tokens": encode(model["says"] + "<|end|>").ids, **ending})
 
