@@ -1,4 +1,4 @@
-"""A score function whose import makes something happen in the first rank's fourth step. MISHAP says what."""
+"""A score function whose import makes something happen in the first rank's step MISHAP_STEP. MISHAP says what."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ _steps = itertools.count(1)
 
 def _strike(optimizer, *_):
     is_a_trial = sum(len(group["params"]) for group in optimizer.param_groups) < 5
-    if is_a_trial or next(_steps) != 4:
+    if is_a_trial or next(_steps) != int(os.environ.get("MISHAP_STEP", 4)):
         return
     if os.environ["MISHAP"] == "raise":
         raise ZeroDivisionError("a bug")

@@ -19,10 +19,11 @@ def status(run):
 def test_a_signal_to_one_rank_saves_a_sharded_run_which_resumes_bit_for_bit(runs, mock_vllm, model_dir):
     settings = {"model": str(model_dir), "score": SCORE, "engine": "process", "trainer": {}}
     two = settings | {"gpus": 2, "shard": True, "tensor_parallel": 2, "eval_steps": 6}
-    stopped, run = runs.start("stopped", environment={"MISHAP": "SIGTERM"}, **two), runs.folder / "stopped"
+    inside_an_epoch = {"MISHAP": "SIGTERM", "MISHAP_STEP": "3"}
+    stopped, run = runs.start("stopped", environment=inside_an_epoch, **two), runs.folder / "stopped"
     assert stopped.wait(600) == 143, stopped.said()
     assert status(run) == "interrupted"
-    assert [path.name for path in run.glob("checkpoint-*")] in (["checkpoint-4"], ["checkpoint-5"])
+    assert [path.name for path in run.glob("checkpoint-*")] in (["checkpoint-3"], ["checkpoint-4"])
     assert len(mock_vllm.journal("start")) == 1
     with pytest.raises(InputError, match="sharded over 2 GPUs"):
         runs.alone("stopped", eval_steps=6, **settings)

@@ -78,6 +78,10 @@ class ParallelTrainer(FastTrainer):
                 torch.manual_seed(hash((self.args.seed, self.state.global_step, team().rank)))
         return count
 
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if team().is_first:  # It is the first rank's, and would undo the seed above.
+            super()._load_rng_state(checkpoint)
+
     def _clip_grad_norm(self, model: Any) -> Any:
         if not self._slices:
             return super()._clip_grad_norm(model)
