@@ -21,6 +21,7 @@ from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
 from sft.training.execution import Execution
 from sft.training.optimizer import optimizer_name
+from sft.training.replicated import engine_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ def examine(settings: Settings) -> Iterator[Finding]:
         sizes = Sizes.of(settings, describe(settings), optimizer_name(settings)) if settings.model else None
     except InputError as error:
         yield Finding("failure", "model", str(error))
+    try:
+        engine_gpus(settings)
+    except InputError as error:
+        yield Finding("failure", "GPU", str(error))
     yield from _quick(settings, sizes, optimizer_name(settings))
     yield from check_engine(settings, settings.run_path)
 

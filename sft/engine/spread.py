@@ -16,9 +16,13 @@ _WEIGHTS_SHARE = 0.75
 """The rest of a GPU is for the cache, activations and CUDA graphs."""
 
 
+def visible_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def first_gpus(count: int) -> Sequence[int]:
     """The numbers of the GPUs that `--gpus` asks for. Empty on a machine that has none."""
-    there = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    there = visible_gpus()
     if 0 < there < count:
         raise InputError(
             f"--gpus {count} is more than the {there} visible here. Lower it, or check CUDA_VISIBLE_DEVICES."

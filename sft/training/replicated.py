@@ -12,7 +12,7 @@ from sft.data.examples import Exam
 from sft.engine.flags import EngineSize, serve_flags
 from sft.engine.replicas import Replicas
 from sft.engine.server import Launch
-from sft.engine.spread import attention_heads, first_gpus, replica_gpus, tensor_parallel
+from sft.engine.spread import attention_heads, first_gpus, replica_gpus, tensor_parallel, visible_gpus
 from sft.engine.vllm import Vllm
 from sft.errors import InputError
 from sft.ranks.team import team
@@ -47,18 +47,23 @@ def size_alone(
     return replace(plan.engine, tensor_parallel=spread)
 
 
-def gpus_for_replicas(settings: EngineSettings, config: Any) -> tuple[Sequence[int], int]:
-    """Their numbers, which a machine without any lacks, and how many. Call it early too, for what it refuses."""
-    spare, there = settings.engine_gpus, torch.cuda.device_count() if torch.cuda.is_available() else 0
+def engine_gpus(settings: EngineSettings) -> Sequence[int]:
+    """The numbers of those that replicas would run on. Refuses to use more than there are."""
+    spare, there = settings.engine_gpus if settings.elsewhere and not settings.engine_is_url else 0, visible_gpus()
     taken = max(settings.gpus, team().on_this_machine)
     if spare and 0 < there < taken + spare:
         raise InputError(
             f"--gpus {taken} and --engine_gpus {spare} are more than the {there} visible here. "
             "Lower one, or check CUDA_VISIBLE_DEVICES."
         )
+    return range(there)[taken:][:spare] if spare else first_gpus(settings.gpus)
+
+
+def gpus_for_replicas(settings: EngineSettings, config: Any) -> tuple[Sequence[int], int]:
+    """Their numbers, which a machine without any lacks, and how many. Call it early too, for what it refuses."""
+    gpus, spare = engine_gpus(settings), settings.engine_gpus
     if (size := settings.tensor_parallel) and spare % size:
         raise InputError(f"--tensor_parallel {size} does not divide --engine_gpus {spare}. Change one or the other.")
-    gpus = range(there)[taken:][:spare] if spare else first_gpus(settings.gpus)
     tensor_parallel(size, spare or settings.gpus, config, 0, None)
     return gpus, spare or settings.gpus
 

@@ -39,6 +39,13 @@ def test_one_failure_does_not_hide_the_next(doctor):
     assert "no Docker socket" in findings["failure engine"]
 
 
+def test_more_gpus_than_there_are_is_a_failure(doctor, monkeypatch):
+    for module in ("sft.engine.spread", "sft.training.replicated"):
+        monkeypatch.setattr(f"{module}.visible_gpus", lambda: 2)
+    assert "more than the 2 visible" in doctor("--gpus", 3)[1]["failure GPU"]
+    assert "more than the 2 visible" in doctor("--engine_gpus", 2)[1]["failure GPU"]
+
+
 def test_it_tries_the_volume_with_an_image_that_is_here_and_pulls_none(doctor, monkeypatch):
     monkeypatch.setattr("sft.doctor.engine.driver_cuda", lambda: (12, 6))
     with closing(FakeDocker()) as fake:
