@@ -17,11 +17,11 @@ from torch.distributed.rendezvous import rendezvous
 from sft.errors import InputError
 from sft.ranks.ending import Ending
 from sft.ranks.lifeline import Lifeline
+from sft.ranks.starting import PLACE
 from sft.ranks.team import T, Team, member_of
 
 _FOR_EVER = timedelta(days=30)
 """The others wait for as long as the first rank scores or saves. A dead rank is noticed by the lifeline."""
-_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class Ranks(Team):
@@ -66,7 +66,7 @@ class Ranks(Team):
 @contextmanager
 def joined(meeting: str = "env://", announce: Callable[[Ending], None] | None = None) -> Iterator[None]:
     """Every rank raises what ended the run. So that it is said once a machine, the others only exit."""
-    rank, size, here, on_this_machine = (int(os.environ[name]) for name in _PLACE)
+    rank, size, here, on_this_machine = (int(os.environ[name]) for name in PLACE)
     if announce is None:
         announce = _print if here == 0 else lambda ending: None
     _put_own_gpu_first(here, on_this_machine)
@@ -114,7 +114,7 @@ def _put_own_gpu_first(here: int, on_this_machine: int) -> None:
 @contextmanager
 def _unknown_to_trainer() -> Iterator[None]:
     """Trainer would deal out the rows by the number of ranks, and wrap the model in buffers that cannot be parked."""
-    place = {name: os.environ.pop(name) for name in _PLACE}
+    place = {name: os.environ.pop(name) for name in PLACE}
     logger = logging.getLogger("transformers.training_args")
 
     def is_news(record: logging.LogRecord) -> bool:

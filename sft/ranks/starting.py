@@ -9,15 +9,19 @@ import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from sft.ranks.ending import Ending
 from sft.settings import Settings
+from sft.settings.api_key import is_loopback
 
 ENDING = "ending.json"
+PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def under_torchrun() -> bool:
-    return "LOCAL_WORLD_SIZE" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    """Also as its only rank, whose model Trainer would wrap for DDP."""
+    return all(name in os.environ for name in PLACE)
 
 
 def train_on_ranks(settings: Settings) -> None:
@@ -36,10 +40,18 @@ def train_on_ranks(settings: Settings) -> None:
             raise lost.error()
 
 
+def networks(settings: Settings) -> dict[str, str]:
+    """Loopback, unless weights may go to another machine: NCCL takes one network for the whole process."""
+    remote = settings.engine_is_url and not is_loopback(urlsplit(settings.engine).hostname or "")
+    if remote and settings.hand_over != "folder":
+        return {}
+    return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
 def _start(rank: int, settings: Settings, folder: str) -> "subprocess.Popen[bytes]":
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": settings.gpus, "LOCAL_WORLD_SIZE": settings.gpus}
     threads = max(1, len(os.sched_getaffinity(0)) // settings.gpus)
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads}
+    defaults = {**networks(settings), "OMP_NUM_THREADS": threads}
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     environment = {**defaults, **os.environ, **place, "PYTHONPATH": path}
     process = subprocess.Popen(

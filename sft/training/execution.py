@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from sft.training.memory import GIB, Footprint, Gpu, measure_gpu
 from sft.training.model import model_without_weights, training_dtype
 from sft.training.optimizer import optimizer_name, saved_state
 from sft.training.parallel.layout import sharding_choices, spread_engines, why_not_sharded
+from sft.training.parallel.rows import refuse_unshared_order
 from sft.training.recipe import training_arguments
 from sft.training.replicated import gpus_for_replicas
 from sft.training.step_plan import StepPlan, plan_step
@@ -107,7 +109,10 @@ def plan_execution(
     if settings.elsewhere and not settings.engine_is_url and team().is_first:
         gpus_for_replicas(settings, model.config)
     # `inspect` plans alone for ranks that are not there.
-    ranks, here = max(team().size, settings.gpus), min(team().gathered(max(team().on_this_machine, settings.gpus)))
+    ranks = max(team().size, settings.gpus)
+    if ranks > 1:
+        refuse_unshared_order(arguments)
+    on_each = team().gathered(max(team().on_this_machine, settings.gpus))
     gpu = _smallest(team().gathered(measure_gpu(arguments.device)))
     row = pack if arguments.packing else longest
     not_flat = why_not_flat(model.config, arguments, row) if settings.fast_step else "--fast_step is off"
@@ -130,12 +135,13 @@ def plan_execution(
 
         swap, elsewhere = None, settings.elsewhere
         if uses_vllm and not elsewhere:
-            swap = spread_engines(settings.tensor_parallel, here, model.config, footprint, swap_of)
+            # No engine may reach from one machine into the next.
+            swap = spread_engines(settings.tensor_parallel, gcd(*on_each), model.config, footprint, swap_of)
             graphs = swap.keeps_graphs
         else:  # Graphs keep a step's peak on the GPU, and the hand-over needs room beside that.
             graphs &= elsewhere and gpu is not None and step.peak + footprint.largest + _HANDING_OVER < gpu.ours
         # A snapshot must fit beside what parking takes. An adapter is saved too quickly to need one.
-        fits = (2 + here) * (whole.weights + whole.optimizer) < spare_ram()
+        fits = (2 + on_each[team().rank]) * (whole.weights + whole.optimizer) < spare_ram()
         background = fits and team().is_first and not (sharded or settings.lora or settings.qlora)
         layout = whole, ranks, sharded, graphs, elsewhere
         return Execution(dtype, arguments, optimizer, outline, longest, footprint, step, swap, background, *layout)

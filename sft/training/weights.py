@@ -117,7 +117,9 @@ def _merged(module: Any, prefix: str, read: _Read) -> Iterator[tuple[str, torch.
                     tensor = (tensor.to(delta.device) + delta).to(tensor.dtype)
             yield name, tensor
     elif isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-        spare = copy.deepcopy(module)
+        own = [p for p in module.parameters() if not hasattr(p, "quant_state")]
+        copies = {id(p): torch.nn.Parameter(read(p.detach()).to(p.device, copy=True), False) for p in own}
+        spare = copy.deepcopy(module, copies)  # With whole weights, where the live ones are sharded or parked.
         if hasattr(spare, "unload_and_optionally_merge_module"):
             bare = spare.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:

@@ -6,6 +6,8 @@ from transformers import LlamaConfig
 
 from sft.data.examples import Exam
 from sft.errors import InputError
+from sft.ranks.starting import networks
+from sft.ranks.team import Team, member_of
 from sft.settings import Settings
 from sft.training import execution, optimizer
 from sft.training.description import describe
@@ -56,6 +58,30 @@ def test_a_larger_one_is_sharded_and_its_engine_is_spread(plan, billions, flags,
     assert not planned.swap.engine.quantized
 
 
+def test_no_engine_is_spread_over_two_machines_of_different_sizes(plan):
+    class FourAndSix(Team):
+        size, on_this_machine = 10, 4
+
+        def gathered(self, value):
+            return [value, 6 if value == 4 else value]
+
+    with member_of(FourAndSix()):
+        assert plan(70, lora=16).swap.engine.tensor_parallel == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "stays_here"),
+    [
+        ({}, True),
+        ({"engine": "http://localhost:8000"}, True),
+        ({"engine": "http://server.invalid:8000", "hand_over": "folder"}, True),
+        ({"engine": "http://server.invalid:8000"}, False),
+    ],
+)
+def test_ranks_keep_to_loopback_unless_they_broadcast_to_another_machine(flags, stays_here):
+    assert ("NCCL_SOCKET_IFNAME" in networks(Settings(model="any", dataset="rows", **flags))) == stays_here
+
+
 @pytest.mark.parametrize(
     ("billions", "flags", "message"),
     [
@@ -66,6 +92,8 @@ def test_a_larger_one_is_sharded_and_its_engine_is_spread(plan, billions, flags,
         (3, {"gpus": 2, "shard": True, "uses_vllm": False}, "use vLLM"),
         (3, {"gpus": 2, "shard": True, "trainer": {"optim": "adafactor"}}, "whole matrices"),
         (3, {"gpus": 4, "tensor_parallel": 3}, "does not divide"),
+        (3, {"gpus": 2, "trainer": {"accelerator_config": {"use_seedable_sampler": False}}}, "different rows"),
+        (3, {"gpus": 2, "trainer": {"dataloader_in_order": False}}, "different rows"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weights_load(plan, billions, flags, message):

@@ -5,9 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sft.data.examples import NO_LOSS
+from sft.errors import InputError
 from sft.training.fast.passes import collate
 
 Sequences = Sequence[dict[str, Any]]
+
+
+def refuse_unshared_order(arguments: Any) -> None:
+    """Every other order of the rows follows from the seed and the epoch alone."""
+    needed = {
+        "use_seedable_sampler": arguments.accelerator_config.use_seedable_sampler,
+        "dataloader_in_order": arguments.dataloader_in_order,
+    }
+    if off := [name for name, is_on in needed.items() if not is_on]:
+        raise InputError(f"--trainer turns {off[0]} off, so the ranks would read different rows. Remove it.")
 
 
 def dealt(lengths: Sequence[int], ranks: int) -> list[list[int]]:

@@ -10,6 +10,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from sft.ranks.team import team
+
 
 def shard(model: Any, device: torch.device) -> None:
     """It also moves the model to `device`, a layer at a time. An adapter is small, so each rank keeps all of it."""
@@ -81,12 +83,16 @@ def each_ranks(state: Any, device: torch.device) -> Iterator[Any]:
         leaves, tree = tree_flatten(state)
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         outline = [leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        dist.send_object_list([tree_unflatten(outline, tree)], 0, device=device)
-        for tensor in tensors:
-            dist.send(tensor.to(device).contiguous(), 0)
+        for turn in range(1, dist.get_world_size()):
+            team().wait()  # NCCL gives a send ten minutes, and writing the states before it can take longer.
+            if turn == dist.get_rank():
+                dist.send_object_list([tree_unflatten(outline, tree)], 0, device=device)
+                for tensor in tensors:
+                    dist.send(tensor.to(device).contiguous(), 0)
         return
     yield state
     for rank in range(1, dist.get_world_size()):
+        team().wait()
         box = [None]
         dist.recv_object_list(box, rank, device=device)
         leaves, tree = tree_flatten(box[0])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from sft.engine.handover import Parcel
@@ -31,7 +32,8 @@ class SharedSwap(Swap):
         log = launch.log.with_stem(f"{launch.log.stem}-{rank // spread}")
         own = replace(launch, log=log, gpus=range(spread) if launch.gpus else [])
         team().wait()  # The other ranks have made room on the engine's GPUs.
-        self._engines = Engines(None if rank % spread else super()._start(own), spread, self.plan.engine.sequences)
+        self._engines = Engines(spread, self.plan.engine.sequences)
+        self._engines.start(partial(super()._start, own))
         return self._engines
 
     def _cold(self, questions: Questions, optimizer: Any, watch: Stopwatch) -> tuple[str, list[Answer]]:
@@ -67,9 +69,16 @@ def agreed(action: Callable[[], T], on_failure: Callable[[], None] = lambda: Non
 class Engines:
     """In the place of one `Vllm`. Of the `spread` ranks that share an engine, only the first has it."""
 
-    def __init__(self, own: Vllm | None, spread: int, capacity: int) -> None:
+    def __init__(self, spread: int, capacity: int) -> None:
         self.probed: list[Answer] = []
-        self._own, self._spread, self._capacity = own, spread, capacity
+        self._own: Vllm | None = None
+        self._spread, self._capacity = spread, capacity
+
+    def start(self, make: Callable[[], Vllm]) -> None:
+        def start() -> None:
+            self._own = None if team().rank % self._spread else make()
+
+        agreed(start, self.stop)
 
     def wait_until_ready(self) -> None:
         self._each(Vllm.wait_until_ready)
