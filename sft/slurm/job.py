@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sft.commands.results import writable
+from sft.commands.generate import checked_output
 from sft.data.sources import is_on_the_hub
 from sft.errors import InputError
 from sft.run.folder import RunFolder
@@ -82,7 +82,7 @@ class Job:
         if isinstance(self.settings, Settings):
             RunFolder(self.settings.run_path).refuse_if_foreign()
         elif isinstance(self.settings, GenerateSettings):
-            writable(self.settings.output)
+            checked_output(self.settings)
         elif not (api_key() or is_loopback(self.settings.host)):
             raise InputError(f"The whole cluster could reach this server. Put a key in {API_KEY}.")
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from sft.batch.output import DiskError, note_of
+from sft.commands import generate
 from sft.errors import InputError
 from sft.run import atomic
 from sft.settings.generate import GenerateSettings
@@ -23,8 +24,6 @@ def refuse_another_split(output: Path, nodes: int) -> None:
 
 
 def answer_share(settings: GenerateSettings, index: int, nodes: int) -> None:
-    from sft.commands import generate
-
     output = Path(settings.output)
     refuse_another_split(output, nodes)
     if _is_begun(output):
