@@ -35,8 +35,8 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
     """`trl.SFTTrainer`, whose evaluations generate answers and score them with `score_func`.
 
     Training is TRL's, unchanged. `eval_dataset` holds `prompt` and `completion`, or `messages` whose last is
-    the reference. `max_new_tokens`, `engine`, `swap`, `vllm`, `vllm_image` and `stall_timeout` are the flags of
-    those names.
+    the reference. `max_new_tokens`, `engine`, `engine_gpus`, `tensor_parallel`, `hand_over`, `swap`, `vllm`,
+    `vllm_image` and `stall_timeout` are the flags of those names.
     """
 
     def __init__(
@@ -49,6 +49,10 @@ class SFTTrainerWithVLLMEval(EvaluatingTrainer):
         **options: Any,
     ) -> None:
         engine = resolve(EngineSettings, {k: options.pop(k) for k in EngineSettings.model_fields if k in options})
+        if engine.gpus > 1:
+            raise InputError("This trainer takes one GPU. For `gpus`, use launcher.py or train_and_evaluate.")
+        if (engine.tensor_parallel or 1) > 1 and not engine.elsewhere:
+            raise InputError("This trainer lends vLLM one GPU. Add `engine_gpus`, or leave out `tensor_parallel`.")
         self._max_new_tokens = resolve(EvaluationSettings, {"max_new_tokens": max_new_tokens}).max_new_tokens
         given = inspect.signature(SFTTrainer).bind(model, args, *more, **options).arguments
         if given.get("eval_dataset") is None or isinstance(given["eval_dataset"], dict):

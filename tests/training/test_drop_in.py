@@ -89,6 +89,12 @@ def test_an_earlier_run_is_resumed_or_left_alone(tmp_path):
     assert len(list(tmp_path.glob("set-aside-*/eval_*.json"))) == 2
 
 
+@pytest.mark.parametrize("flag", ["gpus", "tensor_parallel"])
+def test_more_gpus_than_its_one_are_refused(tmp_path, flag):
+    with pytest.raises(InputError, match=f"`{flag}`"):
+        build(sft.SFTTrainerWithVLLMEval, tmp_path, **{flag: 2})
+
+
 def test_lower_is_better_needs_no_metric_to_be_named(tmp_path):
     score = tiny.scripted(0.5, 0.1, 0.9, 0.4)
     trainer = build(sft.SFTTrainerWithVLLMEval, tmp_path, arguments={"greater_is_better": False}, score_func=score)
