@@ -7,7 +7,8 @@ class GpuSettings(Group):
     """Several GPUs"""
 
     gpus: PositiveInt = 1
-    """How many of this machine's GPUs to use, from the first visible one. Without any, that many processes."""
+    """How many of this machine's GPUs to use, from the first visible one. On a machine without GPUs, that many
+    processes."""
 
     tensor_parallel: PositiveInt | None = None
     """GPUs that one copy of vLLM is spread over. Default: the fewest that hold the model."""
