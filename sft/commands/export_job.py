@@ -105,7 +105,7 @@ class ExportJob:
     def _merge_adapter(self, folder: Path) -> str:
         settings = self.run_settings(engine="transformers")
         scorer = load_scorer(settings, metric="")  # It sits no exam.
-        sitting = Sitting.as_trained(settings, self.splits, scorer, self.source.run)
+        sitting = Sitting.as_trained(settings, self.splits, scorer, self.source.run, answers=False)
         sitting.load(self.source.folder)
         write_description(sitting.model, sitting.examiner.renderer, folder)
         return write_weights(weight_stream(sitting.model), folder)

@@ -44,15 +44,20 @@ class Sitting:
         return cls._loaded(settings, describe(settings), splits, scorer)
 
     @classmethod
-    def as_trained(cls, settings: Settings, splits: Splits, scorer: Scorer, run: RunFolder) -> "Sitting":
-        """The run's model at step 0. Its adapter fits only the base that it met: that revision, 4 bits and all."""
+    def as_trained(
+        cls, settings: Settings, splits: Splits, scorer: Scorer, run: RunFolder, answers: bool = True
+    ) -> "Sitting":
+        """The run's model at step 0. Its adapter fits only the base that it met: that revision, 4 bits and all.
+
+        One that `answers` nothing stays in RAM if the GPU has no room for it.
+        """
         record = run.record()
         names = ("model", "lora", "qlora", "yarn_factor", "yarn_original_length")
         settings = settings.model_copy(update={name: record["settings"].get(name) for name in names})
         description = describe(settings, record["revisions"]["model"])
         if description.revision != record["revisions"]["model"]:
             raise InputError(f"{settings.model} has changed since {run.path} was trained on it. Restore it.")
-        sitting = cls._loaded(settings, description, splits, scorer, quantized=bool(settings.qlora))
+        sitting = cls._loaded(settings, description, splits, scorer, bool(settings.qlora), answers)
         if not (adapter := lora_config(settings)):
             return sitting
         model = get_peft_model(sitting.model, adapter)
@@ -63,7 +68,13 @@ class Sitting:
 
     @classmethod
     def _loaded(
-        cls, settings: Settings, description: ModelDescription, splits: Splits, scorer: Scorer, quantized: bool = False
+        cls,
+        settings: Settings,
+        description: ModelDescription,
+        splits: Splits,
+        scorer: Scorer,
+        quantized: bool = False,
+        answers: bool = True,
     ) -> "Sitting":
         place = choose_place(settings)
         if not place:
@@ -76,7 +87,8 @@ class Sitting:
         model = load_model(description, training_dtype(), settings.trust_remote_code, quantized)
         if not quantized:
             refuse_unmergeable(model)
-            _move(model, beside_replicas=place is not None and (settings.gpus > 1 or settings.elsewhere))
+            beside_replicas = place is not None and (settings.gpus > 1 or settings.elsewhere)
+            _move(model, beside_replicas, answers)
         return cls(model, replace(examiner, reports_to=None), settings)
 
     def load(self, checkpoint: Path) -> None:
@@ -95,12 +107,14 @@ class Sitting:
             yield evaluator
 
 
-def _move(model: Any, beside_replicas: bool) -> None:
+def _move(model: Any, beside_replicas: bool, answers: bool = True) -> None:
     device = torch.device(training_device())
     size, gpu = sum(parameter.nbytes for parameter in model.parameters()), measure_gpu(device)
     if gpu and beside_replicas and size > _SMALL * gpu.ours:
         visit(model, device)
     elif gpu and size > gpu.ours:
+        if not answers:
+            return
         raise InputError(
             f"The model takes {size / GIB:.1f} GiB, and this GPU has {gpu.ours / GIB:.1f} GiB free. "
             "Let vLLM spread it over several with --gpus."

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,6 +89,14 @@ def test_a_run_without_best_gives_what_best_would_have_held(job, export, method)
     assert Path("model/chat_template.jinja").read_text() == (best / "chat_template.jinja").read_text()
     assert GenerationConfig.from_pretrained("model").eos_token_id == GenerationConfig.from_pretrained(best).eos_token_id
     assert not (run / "best").exists()
+
+
+def test_an_adapter_whose_base_the_gpu_cannot_hold_is_merged_in_ram(job, export, monkeypatch):
+    run = job(lora=4)["output_dir"]
+    best = (run / "best").rename("best")
+    monkeypatch.setattr("sft.commands.sitting.measure_gpu", lambda device: SimpleNamespace(ours=1))
+    export(run, "merged", "model")
+    assert tiny.same_weights(tiny.saved_weights("model"), tiny.saved_weights(best))
 
 
 def test_embeddings_trained_beside_an_adapter_reload_with_the_live_logits(export):
