@@ -13,7 +13,7 @@ from sft.batch.requests import Refusal, Request
 from sft.engine.completions import is_refusal
 from sft.engine.interface import Answer, Decoding, Questions
 from sft.errors import EngineError, InputError
-from sft.training.evaluator import text_of
+from sft.training.transcript import text_of
 
 Line = dict[str, Any]
 _Outcome = Sequence[Answer] | str

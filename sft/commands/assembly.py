@@ -13,7 +13,7 @@ from sft.ranks.team import team
 from sft.run.folder import RunFolder
 from sft.settings import Settings
 from sft.training.description import ModelDescription
-from sft.training.evaluator import Examiner
+from sft.training.examiner import Examiner
 from sft.training.execution import Execution
 from sft.training.fast.eager import EagerPasses
 from sft.training.fast.graphs import GraphedPasses

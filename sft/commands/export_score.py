@@ -36,8 +36,8 @@ from sft.settings import EngineSettings, EvaluationSettings, resolve
 from sft.settings.export import ENGINE_FLAGS
 from sft.settings.hosting import HostingSettings
 from sft.training.description import ModelDescription, describe
-from sft.training.evaluator import recorded
 from sft.training.model import load_model, training_device, training_dtype
+from sft.training.transcript import recorded
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sft.data.examples import Exam
     from sft.data.rendering import Renderer
     from sft.engine.server import Place
-    from sft.training.evaluator import Examiner
+    from sft.training.examiner import Examiner
 
 
 def grading(settings: Settings, rows: Sequence[Row], function: ScoreFunction | None = None) -> tuple[Scorer, Selection]:
@@ -35,7 +35,7 @@ def examiner_for(
     settings: Settings, exam: "Exam", renderer: "Renderer", scorer: Scorer, selection: Selection, place: "Place | None"
 ) -> "Examiner":
     from sft.engine.interface import Decoding
-    from sft.training.evaluator import Examiner
+    from sft.training.examiner import Examiner
 
     if "tool_call" in settings.scorers:
         _refuse_unreadable_calls(exam, renderer)

@@ -20,7 +20,8 @@ from sft.run.selection import Selection
 from sft.scoring.scorer import Scorer
 from sft.settings import Settings
 from sft.training.description import ModelDescription, describe
-from sft.training.evaluator import Evaluator, Examiner, Respondent
+from sft.training.evaluator import Evaluator, Respondent
+from sft.training.examiner import Examiner
 from sft.training.layer_by_layer import visit
 from sft.training.lending import swap_for
 from sft.training.memory import GIB, measure_gpu

@@ -13,7 +13,7 @@ from sft.engine.interface import Answer, Questions
 from sft.errors import EngineError, InputError
 from sft.run.folder import RunFolder
 from sft.training.elsewhere import Elsewhere
-from sft.training.evaluator import Examiner
+from sft.training.examiner import Examiner
 from sft.training.model import training_device
 from sft.training.stopwatch import Stopwatch
 from sft.training.weights import plain_model

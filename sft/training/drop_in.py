@@ -25,7 +25,7 @@ from sft.scoring.loading import load_scorer
 from sft.scoring.scorer import Attempt, ScoreFunction, Scorer, name_of
 from sft.settings import EngineSettings, EvaluationSettings, resolve
 from sft.training.description import context_of, stop_ids_of
-from sft.training.evaluator import Examiner
+from sft.training.examiner import Examiner
 from sft.training.trainer import EvaluatingTrainer
 
 logger = logging.getLogger(__name__)

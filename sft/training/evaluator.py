@@ -6,32 +6,26 @@ import random
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
-from sft.data.examples import Exam
-from sft.data.rendering import Renderer
-from sft.engine.embedded import TransformersEngine, refuse_constraint
+from sft.engine.embedded import TransformersEngine
 from sft.engine.inside.link import in_thread
-from sft.engine.interface import Answer, Decoding, Engine, Questions
-from sft.engine.server import Place
+from sft.engine.interface import Answer, Engine, Questions
 from sft.errors import EngineError
 from sft.ranks.team import team
-from sft.run.evaluation import AnsweredRow, Evaluation, swap_seconds
-from sft.run.folder import RunFolder
+from sft.run.evaluation import Evaluation, swap_seconds
 from sft.run.report.live import LiveReport
-from sft.run.selection import Selection
-from sft.scoring.reasoning import left_open, without_reasoning
-from sft.scoring.scorer import Scorer, as_text, name_of
-from sft.settings import EngineSettings
+from sft.scoring.scorer import name_of
 from sft.training.elsewhere import Elsewhere
+from sft.training.examiner import Examiner
 from sft.training.held_out_loss import answer_losses
 from sft.training.parallel.following import call_others, dismiss, follow
 from sft.training.stopwatch import Stopwatch
+from sft.training.transcript import recorded
 from sft.training.weights import plain_model, weight_stream
 
 logger = logging.getLogger(__name__)
@@ -39,29 +33,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Stages = Generator[Future[Any], None, Evaluation]
 """An evaluation that yields whatever it waits for. Other threads only compute: they write nothing."""
-
-_PROMPT_TAIL = 16
-"""Enough of a prompt's last tokens to see whether it opens a reasoning block."""
-
-
-@dataclass(frozen=True)
-class Examiner:
-    """What is asked, who answers, and how it is graded."""
-
-    exam: Exam
-    renderer: Renderer
-    scorer: Scorer
-    selection: Selection
-    place: Place | None
-    engine: EngineSettings
-    decoding: Decoding = field(default_factory=Decoding)
-    measures_loss: bool = False
-    reports_to: RunFolder | None = None
-    """The run whose report is refreshed from its folder after each evaluation."""
-
-    def __post_init__(self) -> None:
-        if self.place is None:
-            refuse_constraint(self.decoding)
 
 
 class Respondent(Protocol):
@@ -210,54 +181,6 @@ class Evaluator:
         answers += ", from weights in FP8" if evaluation.rounded else ""
         spent = f"answers {evaluation.seconds['generate']:.1f} s{swap}"
         logger.info("Step %d: %s; %s (%s).", evaluation.step, evaluation.describe(), answers, spent)
-
-
-def recorded(
-    exam: Exam,
-    renderer: Renderer,
-    questions: Questions,
-    step: int,
-    answers: list[Answer],
-    engine: str,
-    weights: str,
-    checksum: str | None,
-) -> Evaluation:
-    """Any engine's `answers` to an exam, not yet scored."""
-    rows = []
-    for row, prompt, span in zip(exam.rows, exam.prompts, pairwise(questions.first_answers()), strict=False):
-        own = answers[slice(*span)]
-        rows.append(
-            AnsweredRow(
-                id=row.id,
-                set=row.set,
-                samples=[text_of(answer.tokens, prompt, renderer, questions.decoding) for answer in own],
-                finish_reasons=[answer.finish_reason for answer in own],
-                lengths=[len(answer.tokens) for answer in own],
-                prompt=as_text(row.prompt),
-                columns=row.columns,
-            )
-        )
-    return Evaluation(
-        step=step,
-        status="answered",
-        checksum=checksum,
-        decoding={
-            "engine": engine,
-            "weights": weights,
-            **asdict(questions.decoding),
-            "max_new_tokens": exam.max_new_tokens,
-            "stop_token_ids": renderer.stop_ids,
-        },
-        predictions=[without_reasoning(row.samples[0]) for row in rows],
-        reference=exam.references,
-        rows=rows,
-    )
-
-
-def text_of(answer: list[int], prompt: list[int], renderer: Renderer, decoding: Decoding) -> str:
-    # With its opening tag, reasoning that was cut off cannot pass for an answer. A constraint allows none.
-    opening = "" if decoding.constraint else left_open(renderer.text_of(prompt[-_PROMPT_TAIL:]))
-    return opening + decoding.before_stop(renderer.decode(answer))
 
 
 @contextmanager

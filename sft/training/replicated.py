@@ -19,7 +19,7 @@ from sft.ranks.team import team
 from sft.run.folder import RunFolder
 from sft.settings import EngineSettings
 from sft.training.elsewhere import Elsewhere
-from sft.training.evaluator import Examiner
+from sft.training.examiner import Examiner
 from sft.training.layer_by_layer import largest_layer
 from sft.training.memory import GIB, Footprint, Gpu
 from sft.training.swap_plan import plan_swap

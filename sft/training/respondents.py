@@ -8,7 +8,7 @@ from sft.data.examples import Exam
 from sft.run.folder import RunFolder
 from sft.training.at_url import AtUrl
 from sft.training.elsewhere import Elsewhere
-from sft.training.evaluator import Examiner
+from sft.training.examiner import Examiner
 from sft.training.replicated import Replicated
 
 

@@ -18,7 +18,8 @@ from sft.run.evaluation import Evaluation
 from sft.run.rewinding import steps_owed
 from sft.training.best import write_best
 from sft.training.elsewhere import Elsewhere
-from sft.training.evaluator import Evaluator, Examiner
+from sft.training.evaluator import Evaluator
+from sft.training.examiner import Examiner
 from sft.training.late import Late, OverlappingTrainer
 from sft.training.lending import swap_for
 from sft.training.model import load_checkpoint

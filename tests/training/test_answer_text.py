@@ -10,7 +10,7 @@ from sft.data.values import calls_as_text
 from sft.engine.interface import Decoding
 from sft.scoring.builtin import BUILT_IN
 from sft.scoring.scorer import Scorer
-from sft.training.evaluator import text_of
+from sft.training.transcript import text_of
 from tests.data.test_templates import CASES, CONVERSATIONS, TOOLS, tokenizer_for
 from tests.support.scores import metrics_of
 
