@@ -89,7 +89,7 @@ manifest: ## Push both built images, and join them as IMAGE:latest; needs IMAGE=
 
 SOCKET = $(or $(patsubst unix://%,%,$(filter unix://%,$(DOCKER_HOST))),/var/run/docker.sock)
 MODEL_CACHE = $(or $(HF_HUB_CACHE),$(or $(HF_HOME),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/huggingface)/hub)
-TOKENS = HF_TOKEN,WANDB_API_KEY,SFT_API_KEY
+TOKENS = HF_TOKEN,WANDB_API_KEY,SFT_API_KEY,JUDGE_API_KEY
 comma = ,
 # sudo would drop the tokens, which are passed by name so that no command line shows them.
 DOCKER_WITH_TOKENS = $(patsubst sudo,sudo --preserve-env=$(TOKENS),$(DOCKER))

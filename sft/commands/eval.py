@@ -25,6 +25,7 @@ from sft.settings.eval import EvalSettings
 
 logger = logging.getLogger(__name__)
 
+_FOR_TRAINING = {"max_length", "metric", "lower_is_better"}
 _SOURCES = ("dataset", "eval_dataset")
 
 
@@ -39,6 +40,8 @@ def run(settings: EvalSettings) -> int:
     if settings.test_dataset:
         raise InputError("--test_dataset is scored at the end of training. Give those rows as --dataset.")
     with progress_on_stderr():
+        for name in sorted(typed.keys() & _FOR_TRAINING):
+            logger.warning("--%s does nothing here: no row is trained on, and no best step is picked.", name)
         evaluation = _evaluate(settings, typed, writable(settings.output) if settings.output else None)
     return announce(evaluation)
 

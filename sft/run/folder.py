@@ -71,6 +71,8 @@ class RunFolder:
             record = json.loads(self._record.read_bytes())
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return {}
+        except OSError as error:
+            raise InputError(f"Cannot read {self._record}: {error.strerror}. Check the path and who owns it.") from None
         if not isinstance(record, dict) or not isinstance(record.get("format"), int):
             return {}
         if record["format"] > FORMAT:

@@ -236,3 +236,10 @@ def test_a_runs_hub_dataset_is_read_at_its_commit_after_the_hub_has_moved_on(job
     sft("eval", best.parent)
     sft("eval", "--model", best, "--output", "saved.json")
     assert json.loads(Path("saved.json").read_text())["reference"] == ["blue"]
+
+
+def test_eval_says_which_flags_only_training_heeds(sft, model_dir, tmp_path, caplog):
+    rows = tiny.write_dataset(tmp_path / "colours.json")
+    sft("eval", "--model", model_dir, "--dataset", rows, "--max_new_tokens", 2, "--max_length", 3)
+    assert "--max_length does nothing here" in caplog.text
+    assert "--metric" not in caplog.text

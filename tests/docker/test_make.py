@@ -53,7 +53,7 @@ def test_train_prints_and_runs_the_docker_line(make, fake_docker, tmp_path):
 
 def test_under_sudo_the_tokens_still_arrive(make):
     _, words = make("train", "DOCKER=sudo docker")
-    assert words[:4] == ["sudo", "--preserve-env=HF_TOKEN,WANDB_API_KEY,SFT_API_KEY", "docker", "run"]
+    assert words[:4] == ["sudo", "--preserve-env=HF_TOKEN,WANDB_API_KEY,SFT_API_KEY,JUDGE_API_KEY", "docker", "run"]
 
 
 def test_the_manifest_joins_the_two_images_that_were_built(make):
