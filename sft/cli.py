@@ -163,7 +163,7 @@ def _paired(words: Sequence[str], kind: type[Group]) -> tuple[list[str], list[st
             values[name] = value
         elif rest and (name in _HOLD_FLAGS or not _FLAG.match(rest[0])):
             values[name] = rest.pop(0)
-        elif name in _MAY_STAND_BARE or (field.annotation is bool if field else name != "config"):
+        elif name in _MAY_STAND_BARE or (field.annotation in (bool, bool | None) if field else name != "config"):
             values[name] = "true"
         else:
             raise InputError(f"--{name} needs a value.")

@@ -61,6 +61,7 @@ def test_switches_ranks_and_pass_through_flags(parsed):
     settings = parsed("--lora", "--trust-remote-code", "false", "--vllm", "--enforce-eager --seed 1")
     assert (settings.lora, settings.trust_remote_code) == (16, False)
     assert settings.vllm == ("--enforce-eager", "--seed", "1")
+    assert (parsed().shard, parsed("--shard").shard, parsed("--shard", "false").shard) == (None, True, False)
     assert parsed("--lora", "8", "--lower_is_better").lora == 8
     assert parsed("--vllm", '{"enforce_eager": true, "max_num_seqs": 8}').vllm == (
         "--enforce-eager",

@@ -1,5 +1,6 @@
 """How a run is carried out on this machine, decided before any weights load."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from sft.training.recipe import training_arguments
 from sft.training.replicated import gpus_for_replicas
 from sft.training.step_plan import StepPlan, plan_step
 from sft.training.swap_plan import Plan, plan_swap
+
+logger = logging.getLogger(__name__)
 
 _PACK = 2048
 _HANDING_OVER = 4 * GIB
@@ -112,6 +115,8 @@ def plan_execution(
     ranks = max(team().size, settings.gpus)
     if ranks > 1:
         refuse_unshared_order(arguments)
+    if ranks > settings.batch_size:
+        logger.warning("--batch_size %d is over all GPUs, so some of the %d get no row.", settings.batch_size, ranks)
     on_each = team().gathered(max(team().on_this_machine, settings.gpus))
     gpu = _smallest(team().gathered(measure_gpu(arguments.device)))
     row = pack if arguments.packing else longest

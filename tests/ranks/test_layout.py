@@ -43,6 +43,13 @@ def test_a_model_that_fits_is_copied_with_an_engine_on_each_gpu(plan):
     assert (planned.sharded, planned.swap.engine.tensor_parallel, planned.graphs) == (False, 1, True)
 
 
+def test_more_gpus_than_rows_in_a_step_are_warned_of(plan, caplog):
+    plan(3, gpus=8)
+    assert "get no row" not in caplog.text
+    plan(3, gpus=16)
+    assert "some of the 16 get no row" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("billions", "flags", "spread", "mode"),
     [
