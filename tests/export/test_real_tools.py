@@ -110,7 +110,7 @@ def test_a_template_that_could_open_a_think_block_prompts_as_in_training(base, t
     export(train(base, tmp_path, max_steps=1, chat_template=str(template), **flags), "gguf", "a.gguf")
     question = [{"role": "user", "content": "7 colour of snow"}]
     ours = AutoTokenizer.from_pretrained("run/best").apply_chat_template(question, add_generation_prompt=True)
-    with llama_server(LlamaCpp(None, [SERVER]), Path("a.gguf")) as server:
+    with llama_server(LlamaCpp(None, [SERVER]), Path("a.gguf"), 60) as server:
         assert server.prompt_for(question, {}) == ours["input_ids"]
 
 
@@ -126,5 +126,5 @@ def test_tools_that_a_template_lacks_are_printed_as_in_training(trained, export)
     ]
     tokenizer = AutoTokenizer.from_pretrained(trained / "best")
     ours = tokenizer.apply_chat_template(turns, tools, chat_template=template, add_generation_prompt=True)
-    with llama_server(LlamaCpp(None, [SERVER]), Path("a.gguf"), ["--chat-template-file", "tools.jinja"]) as server:
+    with llama_server(LlamaCpp(None, [SERVER]), Path("a.gguf"), 60, ["--chat-template-file", "tools.jinja"]) as server:
         assert server.prompt_for(turns, {"tools": tools}) == ours["input_ids"]
