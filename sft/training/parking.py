@@ -110,7 +110,9 @@ class _Lot:
             storage.resize_(0)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        own = tensor.untyped_storage() if self._vacated else None
+        if not self._vacated:
+            return tensor
+        own = tensor.untyped_storage()
         place = next((place for storage, place in self._parked if storage is own), None)
         if place is None:
             return tensor
