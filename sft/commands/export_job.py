@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from sft.commands.hosting import default_to
-from sft.commands.inheritance import inherited, rows_of
+from sft.commands.inheritance import inherited, same_rows_of
 from sft.commands.prompting import Prompter
 from sft.commands.sitting import Sitting
 from sft.data.rendering import Renderer
@@ -59,11 +59,7 @@ class ExportJob:
 
     @cached_property
     def splits(self) -> Splits:
-        run = self.source.run
-        splits = rows_of(run, self.run_settings())
-        if splits.fingerprint != run.record()["revisions"]["data"]:
-            raise InputError(f"The rows have changed since {run.path} was trained. Name the same ones with --dataset.")
-        return splits
+        return same_rows_of(self.source.run, self.run_settings())
 
     def merge(self, folder: Path) -> tuple[ModelDescription, Renderer]:
         """Write the step as best/ would hold it."""

@@ -58,10 +58,6 @@ class Paper:
     renderer: Renderer
     questions: Questions
 
-    @property
-    def longest(self) -> int:
-        return max(len(prompt) + limit for prompt, limit in zip(self.exam.prompts, self.exam.limits, strict=True))
-
 
 class ExportExam:
     def __init__(self, job: ExportJob, output: Path) -> None:
@@ -120,7 +116,7 @@ class ExportExam:
                 return "llama.cpp", server.generate(paper.questions)
         model = describe(self._hosting)
         if self._place:
-            flags = [*FLAGS, "--max-model-len", str(paper.longest)]
+            flags = [*FLAGS, "--max-model-len", str(paper.exam.longest)]
             with hosted(self._hosting, model, paper.renderer, self._place, flags) as vllm:
                 return "vllm", vllm.generate(paper.questions)
         weights = load_model(model, training_dtype(), self._job.trusted).to(training_device()).eval()
@@ -130,7 +126,7 @@ class ExportExam:
     def _llama_server(self, tools: LlamaCpp, paper: Paper) -> Iterator[LlamaServer]:
         logger.info("Starting llama-server.")
         # With --special it looks for stop strings in the text that we will see. It keeps a slot's last tokens free.
-        flags = ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * (paper.longest + 8)), "--special"]
+        flags = ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * (paper.exam.longest + 8)), "--special"]
         flags += ["--cache-ram", "0", "--slots"]
         with llama_server(tools, self._output, self._hosting.stall_timeout, flags) as server:
             yield server

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sft.commands.grading import rehearsed
-from sft.commands.inheritance import inherited, rows_of, selection_of
+from sft.commands.inheritance import inherited, same_rows_of, selection_of
 from sft.errors import InputError
 from sft.run import atomic
 from sft.run.evaluation import Evaluation
@@ -70,9 +70,7 @@ def _lacks_best(run: RunFolder) -> bool:
 
 
 def _with_the_model(run: RunFolder, settings: Settings, steps: list[int], save: Callable[[Evaluation], None]) -> None:
-    splits = rows_of(run, settings)
-    if splits.fingerprint != run.record()["revisions"]["data"]:
-        raise InputError(f"The rows have changed since {run.path} was trained. Name the same ones with --dataset.")
+    splits = same_rows_of(run, settings)
     scorer = rehearsed(settings, splits.evaluation, settings.metric)
 
     from sft.commands.sitting import Sitting

@@ -32,6 +32,13 @@ def rows_of(run: RunFolder, settings: DataSettings, settle: bool = True) -> Spli
         return load_rows(settings, settle)
 
 
+def same_rows_of(run: RunFolder, settings: DataSettings) -> Splits:
+    splits = rows_of(run, settings)
+    if splits.fingerprint != run.record()["revisions"]["data"]:
+        raise InputError(f"The rows have changed since {run.path} was trained. Name the same ones with --dataset.")
+    return splits
+
+
 def inherited(run: RunFolder, typed: Mapping[str, Any], named: bool) -> dict[str, Any]:
     """`typed` over the run's flags. A run that the user has not `named` is not trusted to run code or get a key."""
     recorded = dict(run.record().get("settings", {}))

@@ -39,6 +39,11 @@ class Exam:
         """The new tokens that each prompt may get."""
         return [min(self.max_new_tokens, self.context - len(prompt)) for prompt in self.prompts]
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt and its answer can come to."""
+        return max(len(prompt) + limit for prompt, limit in zip(self.prompts, self.limits, strict=True))
+
 
 def training_columns(rows: Sequence[Row], renderer: Renderer, max_length: int) -> dict[str, list[list[int]]]:
     """In memory, for a few rows. Any fault refuses them all."""

@@ -54,14 +54,11 @@ class Control:
             raise EngineError("vLLM no longer holds this step's weights. Another client has changed them")
 
     def generate(self, questions: Questions) -> list[Answer]:
-        return self._complete(questions, self._stall_timeout)
-
-    def _complete(self, questions: Questions, stall_timeout: float) -> list[Answer]:
         url, key = self._http.base_url.join("v1"), self._http.headers.get("Authorization", "none")
         client = BareClient(
             base_url=url, api_key=key.removeprefix("Bearer "), http_client=self._http, timeout=None, max_retries=0
         )
-        return complete(client, questions, stall_timeout, self._model_name)
+        return complete(client, questions, self._stall_timeout, self._model_name)
 
     def _try(self, route: Route, device: torch.device) -> str | None:
         """Why a real tensor does not reach every worker by `route`."""

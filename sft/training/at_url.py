@@ -25,8 +25,7 @@ class AtUrl(Elsewhere):
     def __init__(self, model: Any, examiner: Examiner, run: RunFolder, dtype: torch.dtype, test: Exam | None) -> None:
         super().__init__(model, examiner.renderer, run)
         self._settings, self._dtype = examiner.engine, str(dtype).removeprefix("torch.")
-        exams = examiner.exam, test or examiner.exam
-        self._context = max(len(p) + n for exam in exams for p, n in zip(exam.prompts, exam.limits, strict=True))
+        self._context = max(examiner.exam.longest, (test or examiner.exam).longest)
 
     def answers(self, questions: Questions, checksum: str) -> list[Answer]:
         engine = self._engine

@@ -16,7 +16,7 @@ from sft.run.folder import RunFolder
 from sft.run.selection import Selection
 from sft.training.export import link_weights, write_description, write_weights
 from sft.training.model import load_checkpoint
-from sft.training.parallel.sharding import is_sharded
+from sft.training.parallel.following import call_others, dismiss, follow
 from sft.training.weights import drain, weight_stream
 
 logger = logging.getLogger(__name__)
@@ -28,9 +28,9 @@ def write_best(
     """`inherited` are the steps that an earlier process saved, maybe on another device."""
     if team().is_first:
         _write(model, renderer, run, selection, inherited)
-    while checkpoint := team().told(lambda: None):  # The first rank needs this one's shards.
-        with _holding(model, checkpoint):
-            drain(weight_stream(model))
+        dismiss()
+    else:
+        follow(model)
 
 
 def _write(model: Any, renderer: Renderer, run: RunFolder, selection: Selection, inherited: Collection[int]) -> None:
@@ -55,10 +55,14 @@ def _write(model: Any, renderer: Renderer, run: RunFolder, selection: Selection,
 
 
 def _write_loaded(model: Any, checkpoint: Path, folder: Path) -> str:
-    if is_sharded(model):
-        team().told(lambda: checkpoint)
+    call_others(model, _lend_shards_of, checkpoint)
     with _holding(model, checkpoint):
         return write_weights(weight_stream(model), folder)
+
+
+def _lend_shards_of(model: Any, checkpoint: Path) -> None:
+    with _holding(model, checkpoint):
+        drain(weight_stream(model))
 
 
 @contextmanager

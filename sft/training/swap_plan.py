@@ -73,7 +73,7 @@ class _Demand:
     def of(cls, exam: Exam, test: Exam, samples: int, per_token: int) -> "_Demand":
         """The `test` is sat only once, so it merely has to fit."""
         sizes = list(zip(map(len, exam.prompts), exam.reference_lengths, exam.limits, strict=True))
-        longest = max(len(p) + limit for one in (exam, test) for p, limit in zip(one.prompts, one.limits, strict=True))
+        longest = max(exam.longest, test.longest)
         context = min(longest + -longest % _CONTEXT_STEP, exam.context)
         # An untrained model talks for longer than its references.
         row = per_token * sum(prompt + min(2 * length, limit) + 16 for prompt, length, limit in sizes) // len(sizes)

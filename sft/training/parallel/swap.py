@@ -1,13 +1,13 @@
 """The swap on several ranks: each GPU, or each group of them, has an engine, and all act as one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from sft.engine.handover import Parcel
 from sft.engine.inside.checksum import Checksum
+from sft.engine.inside.link import in_thread
 from sft.engine.interface import Answer, Bucket, Questions
 from sft.engine.server import Launch
 from sft.engine.sharing import Share, answer_share, in_order
@@ -115,9 +115,7 @@ class Engines:
         probe = replace(questions.only_probe(), on_answer=lambda: None)
 
         def answer(engine: Vllm) -> tuple[Share, list[Answer]]:
-            beside = ThreadPoolExecutor(1)
-            probed = beside.submit(engine.generate, probe)
-            beside.shutdown(wait=False)
+            probed = in_thread(partial(engine.generate, probe))
             return answer_share(engine.generate, questions, engines, self._capacity, take), probed.result()
 
         shares, probes = zip(*self._each(answer), strict=True)
