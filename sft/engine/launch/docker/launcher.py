@@ -18,8 +18,8 @@ from sft.engine.worker import watchdog
 from sft.errors import InputError
 
 STOCK_IMAGES = {
-    (13, 0): "vllm/vllm-openai:v0.26.0",
-    (12, 9): "vllm/vllm-openai:v0.26.0-cu129",
+    (13, 0): "vllm/vllm-openai:v0.32.0",
+    (12, 9): "vllm/vllm-openai:v0.32.0-cu129",
 }
 """By the CUDA version that each is built with, newest first. `make lock` appends their digests."""
 ARCHITECTURES = ("amd64", "arm64")
