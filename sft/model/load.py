@@ -1,6 +1,7 @@
 """Loading weights, all of them or none: a tensor that is silently left out would be trained or scored."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -19,9 +20,19 @@ from transformers import (
 from sft.distributed.sharding import class_of, shard_like
 from sft.errors import InputError, one_line
 from sft.model.adapter import merge_saved_adapter
+from sft.model.dequantize import (
+    dequantized_format,
+    dequantizing_config,
+    finish_dequantizing,
+    quantization_of,
+    without_quantization,
+)
 from sft.model.info import ModelInfo, takes_images, vocab_size_of
 from sft.model.lora import Model, add_adapter, cast_adapter, has_adapter, load_adapter
+from sft.model.weights import weight_stream
 from sft.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def training_device() -> torch.device:
@@ -41,14 +52,16 @@ def load_model(
     config = copy.deepcopy(info.config)
     if info.adapter:
         config.get_text_config().vocab_size = info.adapter.base_vocab_size
-    options = {"config": config, "revision": info.base_commit, "trust_remote_code": trust_remote_code}
-    if quantized:
-        options["device_map"] = str(training_device())
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
+    options: dict[str, Any] = {"dtype": dtype, "revision": info.base_commit, "trust_remote_code": trust_remote_code}
+    in_4_bits = _in_4_bits(dtype) if quantized else {}
     try:
-        model = _load_all_weights(_auto_class(info.config), info.base, dtype=dtype, **options)
+        if published := dequantized_format(config):
+            logger.info("%s is saved in %s, and is dequantized to %s as it loads.", info.base, published, _name(dtype))
+            model = _load_dequantized(config, info.base, **options)
+            if quantized:  # transformers takes one quantizer for each load.
+                model = _load_again(model, **in_4_bits)
+        else:
+            model, _ = _load_all_weights(_auto_class(config), info.base, config=config, **options, **in_4_bits)
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):  # It would repack the weights at the first evaluation.
                 module.support_avx512bf16_for_cpu = False
@@ -75,11 +88,14 @@ def load_run_model(info: ModelInfo, settings: Settings, move: Callable[[Model], 
 
 def meta_model(info: ModelInfo, settings: Settings, dtype: torch.dtype) -> Model:
     """What would be trained, on the meta device."""
-    if getattr(info.config, "quantization_config", None):
-        raise InputError(f"{info.base} is saved quantized. Name the original model; --qlora quantizes it.")
+    if (quantization := quantization_of(info.config)) and not dequantized_format(info.config):
+        raise InputError(
+            f"{info.base} is saved quantized ({quantization.get('quant_method', 'bitsandbytes')}), and only MXFP4 and "
+            "FP8 can be dequantized. Name the original model; --qlora quantizes it."
+        )
     if info.adapter and settings.qlora:
         raise InputError("An adapter cannot be merged into 4-bit weights. Use --lora, or name a merged model.")
-    config = copy.deepcopy(info.config)
+    config = without_quantization(info.config)
     try:
         with torch.device("meta"):
             model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
@@ -98,7 +114,7 @@ def load_checkpoint(model: Model, checkpoint: Path) -> None:
     # Trainer would match saved names against live ones, and only warn in the models where they differ.
     # The first release could save a pad token that has no embedding, with which no model can be built.
     no_pad_token = {"pad_token_id": None} if hasattr(model.config, "pad_token_id") else {}
-    saved = _load_all_weights(class_of(model), str(checkpoint), dtype=model.dtype, **no_pad_token).state_dict()
+    saved = _load_all_weights(class_of(model), str(checkpoint), dtype=model.dtype, **no_pad_token)[0].state_dict()
     for name, live in model.state_dict().items():
         live.copy_(shard_like(live, saved.pop(name)))
 
@@ -140,11 +156,41 @@ def _auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
 
 
-def _load_all_weights(model_class: Any, source: str, **options: Any) -> PreTrainedModel:
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _in_4_bits(dtype: torch.dtype) -> dict[str, Any]:
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"device_map": str(training_device()), "quantization_config": nf4}
+
+
+def _load_all_weights(model_class: Any, source: str | None, **options: Any) -> tuple[PreTrainedModel, set[str]]:
+    """With the names of the checkpoint's tensors that the model has no place for."""
     model, report = model_class.from_pretrained(source, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}. Use a whole copy.")
+    return model, set(report["unexpected_keys"])
+
+
+def _load_dequantized(config: PreTrainedConfig, source: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+    options |= {"config": dequantizing_config(config), "dtype": dtype}
+    model, unread = _load_all_weights(_auto_class(config), source, **options)
+    finish_dequantizing(model, unread, dtype)
     return model
+
+
+def _load_again(model: PreTrainedModel, **options: Any) -> PreTrainedModel:
+    """From the model's own tensors, as if they were a checkpoint."""
+    tensors = {name: tensor for bucket in weight_stream(model) for name, tensor in bucket.items()}
+    again, _ = _load_all_weights(
+        type(model), None, config=model.config, state_dict=tensors, dtype=model.dtype, **options
+    )
+    again.name_or_path = again.config.name_or_path = model.name_or_path
+    again.generation_config = model.generation_config
+    return again
 
 
 def _layers(module: torch.nn.Module, class_names: set[str]) -> Iterator[torch.nn.Module]:

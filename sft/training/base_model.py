@@ -1,11 +1,13 @@
 """The base model that a run's adapter checkpoints name. Under PEFT, they must answer as they were scored."""
 
+import json
 import logging
 
 from transformers import PreTrainedModel
 
 from sft import files
 from sft.engine.hosting import model_files
+from sft.model.dequantize import quantization_of
 from sft.model.lora import has_adapter
 from sft.model.revision import Repo
 from sft.model.save import link_weights, save_config_and_tokenizer, save_weights
@@ -35,4 +37,7 @@ def keep_base_model(job: TrainJob, model: PreTrainedModel) -> Repo:
             else:
                 source, weights = model_files(info)
                 link_weights([*weights, *source.glob("*.index.json")], folder)
+                if quantization := quantization_of(info.config):  # These files are as they were published.
+                    config = json.loads((folder / "config.json").read_bytes())
+                    files.write_json(folder / "config.json", config | {"quantization_config": quantization})
     return Repo(str(run.base))
