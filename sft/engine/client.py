@@ -32,7 +32,7 @@ class VllmClient:
         is_multi_modal: bool,
         make_error: Callable[[str], EngineError],
     ) -> None:
-        """`make_error` adds to the failure of a control route what the server's owner knows, such as its log."""
+        """`make_error` adds to a failure what the server's owner knows, such as its log."""
         self.http = http
         self.stall_timeout = stall_timeout
         self.model_name = MODEL_NAME
@@ -147,7 +147,7 @@ class VllmClient:
         except (EngineError, InputError):
             raise
         except Exception as error:
-            raise _translate_error(error, params) from error
+            raise self._translate_error(error, params) from error
         completions: list[list[Completion]] = [[] for _ in requests]
         for index, tokens in token_ids.items():
             position = index // params.n
@@ -159,6 +159,16 @@ class VllmClient:
         for response in self._open_responses.copy():
             with suppress(OSError):  # It has just ended.
                 response.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+
+    def _translate_error(self, error: Exception, params: SamplingParams) -> Exception:
+        """A constraint that vLLM cannot compile is an `InputError`, since a restart would not help."""
+        body = getattr(error, "body", None)
+        if params.structured_outputs and isinstance(body, dict) and body.get("code") == 400:
+            (kind,) = params.structured_outputs
+            reason = " ".join(str(body.get("message")).split())
+            return InputError(f"vLLM refuses the {kind} constraint on the answers ({reason:.400}). Correct it.")
+        message = f"vLLM failed while answering ({one_line(error)})"
+        return RequestRefused(message) if isinstance(error, openai.BadRequestError) else self._make_error(message)
 
     def _stream_choices(self, requests: Sequence[Request]) -> Iterator[_Json]:
         first = requests[0]
@@ -232,14 +242,3 @@ def _check_finished(request: Request, token_ids: list[int], last_choice: _Json) 
     raise EngineError(
         f"vLLM left the answer to prompt {request.number} unfinished: {len(token_ids)} tokens, finish reason {reason}"
     )
-
-
-def _translate_error(error: Exception, params: SamplingParams) -> Exception:
-    """A constraint that vLLM cannot compile is an `InputError`, since a restart would not help."""
-    body = getattr(error, "body", None)
-    if params.structured_outputs and isinstance(body, dict) and body.get("code") == 400:
-        (kind,) = params.structured_outputs
-        reason = " ".join(str(body.get("message")).split())
-        return InputError(f"vLLM refuses the {kind} constraint on the answers ({reason:.400}). Correct it.")
-    error_type = RequestRefused if isinstance(error, openai.BadRequestError) else EngineError
-    return error_type(f"vLLM failed while answering ({one_line(error)})")

@@ -220,7 +220,8 @@ class ExternalEngine(Engine):
         raise InputError(message) from None
 
     def _make_error(self, message: str) -> EngineError:
-        return EngineError(self._redact(f"{message} (see the log of the server at {self._settings.engine})"))
+        pointer = f" (see the log of the server at {self._settings.engine})"
+        return EngineError(self._redact(message.removesuffix(pointer) + pointer))
 
     def _redact(self, text: str) -> str:
         return text.replace(self._key, "***") if self._key else text

@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 
 from sft.engine import transport, worker
 from sft.engine.client import VllmClient
+from sft.engine.faults import with_remedy
 from sft.engine.flags import image_flags
 from sft.engine.launch.server import Launcher, ServerSpec, poll_health
 from sft.engine.scheduler import Scheduler
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _EXCEPTION_LINE = re.compile(r"\b(\w*(Error|Exception)|error): .+")
+_BEFORE_VALIDATION_CAUSE = re.compile(r"\d+ validation errors? for \w+\n.*?(Value error|Assertion failed), ")
+"""vLLM checks its config with pydantic, which puts the cause on the next line."""
 
 
 class VllmServer:
@@ -41,7 +44,7 @@ class VllmServer:
         shutil.copytree(extension, spec.shared_dir / "sft_inside", ignore=ignored, dirs_exist_ok=True)
         spec.log.parent.mkdir(parents=True, exist_ok=True)
         spec.log.touch()
-        self._log_start = self._log_size()
+        self._skip_log()
         multi_modal_flags = image_flags(spec.shared_dir / "model")
         self.process = launcher.start(replace(spec, flags=[*multi_modal_flags, *spec.flags]))
         socket = httpx2.HTTPTransport(uds=str(self.process.socket), limits=httpx2.Limits(max_connections=None))
@@ -51,9 +54,10 @@ class VllmServer:
     def wait_until_ready(self) -> None:
         timeout = self.client.stall_timeout
         if poll_health(self.process, self.client.http, self._log_size, timeout):
+            self._skip_log()
             return
         if (status := self.process.ended(wait=0)) is not None:
-            raise self._make_error(f"vLLM exited with status {status} while starting")
+            raise with_remedy(self._make_error(f"vLLM exited with status {status} while starting"))
         raise self._make_error(f"vLLM's start made no progress for {timeout:g} s (--stall_timeout)")
 
     def raise_if_ended(self, wait: float) -> None:
@@ -69,6 +73,7 @@ class VllmServer:
         with ExitStack() as cleanup:
             reason = self.client.try_transport(partial(transport.send_ipc, cleanup=cleanup), torch.device("cuda"))
         self.uses_ipc = not reason
+        self._skip_log()
         return reason
 
     def update_weights(self, buckets: Iterable[Bucket]) -> str:
@@ -86,15 +91,21 @@ class VllmServer:
     def _log_size(self) -> int:
         return self.spec.log.stat().st_size
 
+    def _skip_log(self) -> None:
+        """An exception that the server has survived so far is not the cause of a later fault."""
+        self._log_start = self._log_size()
+
     def _make_error(self, message: str) -> EngineError:
-        with self.spec.log.open("rb") as log:
+        lines = []
+        with suppress(FileNotFoundError), self.spec.log.open("rb") as log:  # A request may outlast a scratch folder.
             log.seek(self._log_start)
-            lines = log.read().decode(errors="replace").strip().splitlines()
+            lines = _BEFORE_VALIDATION_CAUSE.sub("", log.read().decode(errors="replace")).strip().splitlines()
         # The first exception is the cause, and later ones only report that the engine is gone. A warning may quote
         # an exception that was never raised.
         exceptions = [match[0] for line in lines if " WARNING " not in line and (match := _EXCEPTION_LINE.search(line))]
         if causes := exceptions or lines[-1:]:
-            message += f": {causes[0].strip():.400}"
+            cause = causes[0].partition(" Supported architectures:")[0]  # There are hundreds.
+            message += f": {cause.strip():.400}"
         return EngineError(f"{message} (its log is {self.spec.log})")
 
 

@@ -12,6 +12,7 @@ import torch
 
 from sft.distributed.context import Distributed
 from sft.distributed.sharding import is_sharded
+from sft.engine.faults import is_lasting
 from sft.engine.types import completion_text
 from sft.engine.worker.broadcast import in_thread
 from sft.errors import EngineError
@@ -42,7 +43,7 @@ def evaluate(eval_set: EvalSet, sampler: Sampler, step: int, save: Save, backgro
         try:
             samples = sampler.submit(eval_set.requests, timer, background)
         except EngineError as error:
-            if not sampler.has_started:
+            if not (sampler.has_started and sampler.has_answered):
                 raise  # A run that cannot evaluate at all should say so now, and not after training.
             samples = Future()
             samples.set_exception(error)
@@ -53,6 +54,12 @@ def evaluate(eval_set: EvalSet, sampler: Sampler, step: int, save: Save, backgro
                 with timer.measure("loss"):
                     losses = _measure_losses(sampler.model, eval_set, step)
     return PendingEval(eval_set, sampler, step, save, background, samples, losses, timer)
+
+
+def note_earlier_answers(run: RunFolder, sampler: Sampler, dist: Distributed) -> None:
+    """A run that has had answers goes on after a failure, also when it is resumed with a new sampler."""
+    statuses = dist.broadcast(lambda: {score.status for score in run.scores()})
+    sampler.has_answered |= bool(statuses & {"answered", "scored"})
 
 
 def score_missing(
@@ -109,6 +116,8 @@ class PendingEval:
         try:
             answered = _build_evaluation(self._eval_set, self.step, self._samples.result(), self._losses)
         except EngineError as error:
+            if not self._sampler.has_answered and is_lasting(error):
+                raise
             return completed(Evaluation(step=self.step, status="failed", error=str(error)))
         self._save(answered)
 

@@ -57,12 +57,13 @@ def _complete_with_model(run: RunFolder, settings: Settings, steps: list[int]) -
     scorer = load_tested_scorer(settings, splits.evaluation, settings.metric)
 
     from sft.evaluation.best import write_best
-    from sft.evaluation.evaluate import score_missing
+    from sft.evaluation.evaluate import note_earlier_answers, score_missing
     from sft.evaluation.loading import load_for_eval
 
     loaded, dist = load_for_eval(settings, splits, scorer, run), Distributed()
     if steps:
         with loaded.open_sampler(run.shared_dir, run.logs) as sampler:
+            note_earlier_answers(run, sampler, dist)
             score_missing(run, steps, loaded.eval_set, sampler, partial(_save, run), dist)
     if _lacks_best(run):
         write_best(loaded.model, loaded.eval_set.renderer, run, policy_of(run), run.checkpoints(), dist)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from sft.distributed.context import Distributed
 from sft.errors import Terminated
 from sft.evaluation.eval_set import EvalSet
-from sft.evaluation.evaluate import Metrics, PendingEval, evaluate, score_missing
+from sft.evaluation.evaluate import Metrics, PendingEval, evaluate, note_earlier_answers, score_missing
 from sft.model.load import load_checkpoint
 from sft.run.evaluation import Evaluation, StepScore
 from sft.run.folder import RunFolder
@@ -46,6 +46,7 @@ class EvalSchedule:
             self._report.refresh()  # It still says how the run last ended.
         try:
             with self._open_sampler() as self._sampler:
+                note_earlier_answers(self.run, self._sampler, self._dist)
                 yield
         finally:
             self._sampler = self.pending = None

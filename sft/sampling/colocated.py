@@ -15,7 +15,7 @@ from sft.model.weights import Bucket, weight_stream
 from sft.sampling.check import check_logits, raise_first, with_checkable
 from sft.sampling.offload import Offloader
 from sft.sampling.plan import SwapPlan
-from sft.sampling.sampler import Sampler, Samples, Timer, completed, generate_all, with_retries
+from sft.sampling.sampler import Sampler, Samples, Timer, completed, generate_all, with_new_engines
 from sft.settings.engine import SwapMode
 
 
@@ -36,7 +36,7 @@ class ColocatedSampler(Sampler):
         dist: Distributed,
     ) -> None:
         """`engine` is asleep or stopped. Trainer makes its optimizer late, so that is asked for at each swap."""
-        self.model, self.plan = model, plan
+        self.model, self.plan, self.has_answered = model, plan, False
         self._engine, self._write_config = engine, write_config
         self._offloader, self._get_optimizer, self._dist = offloader, get_optimizer, dist
 
@@ -49,7 +49,9 @@ class ColocatedSampler(Sampler):
             ("Trying again with a new engine", partial(self._sample, requests, timer)),
             ("Trying again by the cold swap", partial(self._sample_cold, requests, timer)),
         ]
-        return completed(with_retries(partial(self._sample, requests, timer), retries, lambda: self.has_started))
+        samples = with_new_engines(self, partial(self._sample, requests, timer), retries)
+        self.has_answered = True
+        return completed(samples)
 
     def _swap(self, requests: Sequence[Request], timer: Timer) -> Samples:
         engine, offloader = self._engine, self._offloader

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from sft.distributed.context import Distributed
 from sft.distributed.sharding import is_sharded
+from sft.engine.faults import is_lasting, unscorable, with_remedy
 from sft.engine.types import Engine, Request, WriteConfig
 from sft.engine.worker.broadcast import in_thread
 from sft.errors import EngineError, InputError, RequestRefused
 from sft.model.lora import Model
 from sft.model.weights import Bucket, drain, weight_stream
 from sft.sampling.check import check_logits, probe_request, raise_first, with_checkable
-from sft.sampling.sampler import Sampler, Samples, Timer, completed, generate_all, with_retries
+from sft.sampling.sampler import Sampler, Samples, Timer, completed, generate_all, with_new_engines, with_retries
 
 T = TypeVar("T")
 
@@ -27,12 +28,19 @@ class RemoteSampler(Sampler):
     overhead = "weight sync"
 
     def __init__(self, engine: Engine, model: Model, write_config: WriteConfig, dist: Distributed) -> None:
-        self.model, self.has_started = model, False
+        self.model, self.has_started, self.has_answered = model, False, False
+        self._has_submitted = False
         self._engine, self._write_config, self._dist = engine, write_config, dist
 
     def submit(self, requests: Sequence[Request], timer: Timer, background: bool = False) -> "Future[Samples]":
+        self.has_answered = self._dist.broadcast(lambda: self.has_answered)  # Only the main rank sees late answers.
+        # If the first evaluation failed in the background, training waits for this one, whose failure ends the run.
+        background = background and (self.has_answered or not self._has_submitted)
+        self._has_submitted = True
         if not background:
-            return completed(self._with_new_engines(partial(self._sample, requests, timer)))
+            samples = self._with_new_engines(partial(self._sample, requests, timer))
+            self.has_answered = True
+            return completed(samples)
         checksum = self._with_new_engines(partial(self._sync_weights, requests, timer))
         if not self._dist.is_main:
             return completed(Samples())
@@ -57,7 +65,7 @@ class RemoteSampler(Sampler):
             if self.has_started:
                 raise
             # What a server does not say of itself, such as whether it takes images, shows only now.
-            raise EngineError(f"{error}. {dist.broadcast(lambda: engine.launch_help)}") from None
+            raise EngineError(f"{with_remedy(error)}. {dist.broadcast(lambda: engine.launch_help)}") from None
         self.has_started = True
         timer.lap("hand_over")
         return checksum
@@ -76,12 +84,19 @@ class RemoteSampler(Sampler):
         """The model has moved on, so a new engine could not be given these weights. This one is asked once more."""
         generate = partial(self._generate, requests, checksum, progress_bar=False)  # The bar is training's.
         try:
-            return with_retries(generate, [("Asking again", generate)], lambda: self._engine.is_running)
+            samples = with_retries(generate, [("Asking again", generate)], self._can_ask_again)
         except EngineError as error:
             self._stop_unless_healthy(error)
+            if not self.has_answered and is_lasting(error):
+                raise unscorable(error) from error
             raise
         finally:
             timer.lap("generate")
+        self.has_answered = True
+        return samples
+
+    def _can_ask_again(self, error: EngineError) -> bool:
+        return self._engine.is_running and (self.has_answered or not is_lasting(error))
 
     def _generate(self, requests: Sequence[Request], checksum: str, progress_bar: bool) -> Samples:
         return Samples(generate_all(self._engine, requests, progress_bar), checksum, self._engine.name)
@@ -94,7 +109,7 @@ class RemoteSampler(Sampler):
                 self._stop_unless_healthy(error)
                 raise
 
-        return with_retries(stop_on_failure, [("Trying again", stop_on_failure)] * 2, lambda: self.has_started)
+        return with_new_engines(self, stop_on_failure, [("Trying again", stop_on_failure)] * 2)
 
     def _stop_unless_healthy(self, error: BaseException) -> None:
         """After anything but a refused request, the engine's state is unknown."""

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 from tqdm import tqdm
 
+from sft.engine.faults import is_lasting, unscorable
 from sft.engine.types import Completion, Engine, Request
 from sft.errors import EngineError, RequestRefused
 from sft.model.lora import Model
@@ -18,6 +19,7 @@ from sft.model.weights import weight_stream
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Retries = Sequence[tuple[str, Callable[[], T]]]
 
 
 class Timer:
@@ -57,7 +59,9 @@ class Sampler(Protocol):
     model: Model | None
     """None where the engine read its weights from files."""
     has_started: bool
-    """Whether the engine has ever worked. Until it has, a failure is the user's to fix, and nothing is retried."""
+    """Whether the engine has ever been ready. Until then, a failure is the user's to fix, and nothing is retried."""
+    has_answered: bool = True
+    """Whether this run has had an evaluation's answers. Until then, a failure that is not mended ends the run."""
     is_remote: bool = False
     """Whether it can generate while the model trains on."""
     overhead: str | None = None
@@ -88,9 +92,19 @@ class DirectSampler(Sampler):
         return completed(Samples(completions, checksum, self._engine.name, self._weights))
 
 
-def with_retries(
-    attempt: Callable[[], T], retries: Sequence[tuple[str, Callable[[], T]]], can_retry: Callable[[], bool]
-) -> T:
+def with_new_engines(sampler: Sampler, attempt: Callable[[], T], retries: Retries[T]) -> T:
+    """`with_retries`, where each retry starts an engine. That is not done for a model that no engine could score."""
+    try:
+        return with_retries(
+            attempt, retries, lambda error: sampler.has_started and (sampler.has_answered or not is_lasting(error))
+        )
+    except EngineError as error:
+        if sampler.has_started and not sampler.has_answered:
+            raise unscorable(error) from error
+        raise
+
+
+def with_retries(attempt: Callable[[], T], retries: Retries[T], can_retry: Callable[[EngineError], bool]) -> T:
     """Call `attempt`, and after each `EngineError` the next of `retries`, which comes with what the log says of it.
 
     A request that a healthy engine refuses is not sent again, since it would be refused again.
@@ -99,7 +113,7 @@ def with_retries(
         try:
             return attempt()
         except EngineError as error:
-            if isinstance(error, RequestRefused) or not can_retry():
+            if isinstance(error, RequestRefused) or not can_retry(error):
                 raise
             logger.warning("%s. %s.", error, announcement)
         attempt = retry

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from sft import cli
 from sft.data.chat.renderer import Renderer
 from sft.data.rows import Row
-from sft.errors import InputError
+from sft.errors import EngineError, InputError
 from sft.model.forward import answer_losses
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
@@ -159,8 +159,8 @@ def test_constrained_samples_give_pass_at_k(job, either_vllm):
 
 def test_garbage_is_caught_although_answers_are_sampled(job, mock_vllm):
     mock_vllm.inject("garbage", times=5)  # Four prompts and the probe.
-    assert job(engine="process", temperature=1, max_steps=1)["unscored"] == []
-    assert len(mock_vllm.journal("start")) == 2
+    with pytest.raises(EngineError, match="not one that this step's model would give"):
+        job(engine="process", temperature=1, max_steps=1)
 
 
 def test_an_engine_that_cannot_constrain_says_so_before_training(job, tmp_path):

@@ -18,6 +18,7 @@ from tests.support.engines import expected, make_requests
 from tests.support.fake_engine import FakeEngine
 
 REQUESTS = make_requests([[5, 6], [7, 8, 9]], 3)
+NO_KERNEL = EngineError("CUDA error: no kernel image is available for execution on the device")
 
 
 def sampler_with(colocated, *failures):
@@ -53,7 +54,7 @@ def test_a_failed_engine_is_replaced_and_a_colocated_one_at_last_by_a_cold_one(c
 @pytest.mark.parametrize("colocated", [True, False])
 def test_the_third_failure_is_raised_and_the_next_try_begins_afresh(colocated):
     sampler, engine = sampler_with(colocated, *map(EngineError, "abc"))
-    with pytest.raises(EngineError, match="c"):
+    with pytest.raises(EngineError, match="scored: c"):
         sample(sampler)
     assert tiny.same_weights(sampler.model.state_dict(), tiny.model().state_dict())
     sample(sampler)
@@ -84,3 +85,24 @@ def test_in_the_background_the_same_engine_is_asked_once_more_since_the_weights_
     with pytest.raises(EngineError, match="c"):
         sample(sampler, background=True)
     assert engine.calls == ["start", "stop"]
+
+
+@pytest.mark.parametrize(("colocated", "background"), [(True, False), (False, False), (False, True)])
+def test_a_lasting_fault_is_tried_again_only_once_the_model_has_been_answered(colocated, background):
+    sampler, engine = sampler_with(colocated, NO_KERNEL)
+    with pytest.raises(EngineError, match=r"cannot be scored: CUDA error.*Use a vLLM that is built for this GPU"):
+        sample(sampler, background)
+    assert (starts(engine), sampler.has_answered) == (["start"], False)
+    sample(sampler, background)
+    engine.failures = [NO_KERNEL]
+    sample(sampler, background)
+    assert sampler.has_answered and not engine.failures
+
+
+def test_after_a_first_evaluation_that_failed_in_the_background_the_next_is_waited_for():
+    sampler, engine = sampler_with(False, *map(EngineError, "abcde"))
+    with pytest.raises(EngineError, match=r"^b$"):
+        sample(sampler, background=True)
+    with pytest.raises(EngineError, match="cannot be scored: e"):
+        sampler.submit(REQUESTS, Timer(), background=True)
+    assert len(starts(engine)) == 4

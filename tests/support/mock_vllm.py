@@ -120,6 +120,10 @@ class Engine:
             os._exit(1)
         if action == "take" and fault("out_of_memory"):
             return {"error": "OutOfMemoryError: CUDA out of memory"}
+        if action == "finish" and fault("unloaded"):
+            next(self.model.parameters()).data.fill_(torch.nan)
+        if action == "take" and fault("unknown_weight"):
+            return {"error": "KeyError: 'layers.0.mlp.experts.gate_up_proj'"}
         return getattr(self, method)(*arguments)
 
     def answer(self, prompt, limit, sampler, images=()):
@@ -226,6 +230,9 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(0.01)
         if not is_probe and fault("crash_after_probe"):
             os._exit(1)
+        if not is_probe and fault("no_kernel"):
+            print("torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device")
+            return self.reply({"error": {"message": "EngineCore encountered an issue"}}, 500)
         if reason := refusal(body):
             return self.reply({"error": {"message": reason, "code": 400}}, 400)
         if fault("status_500"):
@@ -292,6 +299,12 @@ if __name__ == "__main__":
     )
     if fault("die_at_start"):
         sys.exit("ValueError: Free memory on device is less than desired\nRuntimeError: Engine core failed")
+    if fault("unknown_architecture"):
+        sys.exit(
+            "(APIServer pid=7) pydantic_core._pydantic_core.ValidationError: 1 validation error for ModelConfig\n"
+            "(APIServer pid=7)   Value error, Model architectures ['Novel'] are not supported for now. "
+            "Supported architectures: dict_keys(['AfmoeForCausalLM'])"
+        )
     if fault("hang_at_start"):
         hang()
     module, _, name = flags.worker_extension_cls.rpartition(".")

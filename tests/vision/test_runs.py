@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from sft import cli
 from sft.data.vision import load_processor
-from sft.errors import InputError
+from sft.errors import EngineError, InputError
 from tests.support import drawings, tiny, tiny_vision
 
 pytestmark = pytest.mark.slow
@@ -86,9 +86,11 @@ def test_an_engine_that_makes_other_tokens_of_an_image_ends_the_run(job, vision_
 
 def test_the_answers_of_an_engine_that_does_not_look_are_not_taken(job, vision_model, shapes, mock_vllm):
     taught = job(model=vision_model(), dataset=shapes, name="taught", **LEARNING)["output_dir"] / "best"
+    settings = {"model": taught, "dataset": shapes, "engine": "process", "max_steps": 1, "learning_rate": 1e-6}
     mock_vllm.inject("blind", times=6)
-    run = job(model=taught, dataset=shapes, engine="process", max_steps=1, learning_rate=1e-6)["output_dir"]
-    assert "not one that this step's model would give" in (run / "logs/train.log").read_text()
+    with pytest.raises(EngineError, match="not one that this step's model would give"):
+        job(**settings)
+    run = job(**settings)["output_dir"]
     assert tiny.evaluation(run, 0)["metrics"]["final"] == 1
 
 
