@@ -97,7 +97,9 @@ manifest: ## Push both built images, and join them as IMAGE:latest; needs IMAGE=
 	$(DOCKER) buildx imagetools create --tag $(IMAGE):latest $(IMAGE):amd64 $(IMAGE):arm64
 
 SOCKET = $(or $(patsubst unix://%,%,$(filter unix://%,$(DOCKER_HOST))),/var/run/docker.sock)
-MODEL_CACHE = $(or $(HF_HUB_CACHE),$(or $(HF_HOME),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/huggingface)/hub)
+CACHE_HOME = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
+MODEL_CACHE = $(or $(HF_HUB_CACHE),$(or $(HF_HOME),$(CACHE_HOME)/huggingface)/hub)
+KERNEL_CACHE = $(CACHE_HOME)/sft-kernels
 TOKENS = HF_TOKEN,WANDB_API_KEY,SFT_API_KEY,JUDGE_API_KEY
 comma = ,
 # sudo would drop the tokens, which are passed by name so that no command line shows them.
@@ -105,12 +107,12 @@ DOCKER_WITH_TOKENS = $(patsubst sudo,sudo --preserve-env=$(TOKENS),$(DOCKER))
 
 train: ## Run the image on the working folder: make train ARGS='--model ... --dataset ...'
 	@test -S "$(SOCKET)" || { echo "There is no Docker socket at $(SOCKET). Start Docker, or set DOCKER_HOST."; exit 2; }
-	@mkdir -p "$(MODEL_CACHE)"
+	@mkdir -p "$(MODEL_CACHE)" "$(KERNEL_CACHE)"
 	$(DOCKER_WITH_TOKENS) run --rm $(if $(GPUS),--gpus '$(GPUS)') --ipc host --stop-timeout 300 \
 		--user $(shell id -u):$(shell id -g) --group-add $(shell stat -L -c %g "$(SOCKET)" 2> /dev/null) \
 		$(addprefix -e ,$(subst $(comma), ,$(TOKENS))) -v "$(SOCKET)":/var/run/docker.sock \
 		-v "$(CURDIR)":/workspace -v "$(MODEL_CACHE)":/models -e HF_HUB_CACHE=/models \
-		$(value RUN_FLAGS) $(IMAGE) $(value ARGS)
+		-v "$(KERNEL_CACHE)":/root/.cache/sft-kernels $(value RUN_FLAGS) $(IMAGE) $(value ARGS)
 
 COMPILE = .venv/bin/uv pip compile pyproject.toml --quiet --upgrade --no-annotate --python-version 3.11 \
 	--custom-compile-command 'make lock'

@@ -45,6 +45,7 @@ def test_train_prints_and_runs_the_docker_line(make, fake_docker, tmp_path):
         ("-v", f"{fake_docker.socket}:/var/run/docker.sock"),
         ("-v", f"{tmp_path}/my work:/workspace"),
         ("-v", f"{tmp_path}/.cache/huggingface/hub:/models"),
+        ("-v", f"{tmp_path}/.cache/sft-kernels:/root/.cache/sft-kernels"),
     } <= pairs
     assert argv[-3:] == ["sft-trainer", "--system", "Costs $5, or $(shell touch made)."]
     assert printed.startswith("docker run --rm") and "hf_not_real" not in printed
@@ -78,14 +79,23 @@ def test_a_build_fails_without_the_cuda_library_for_its_machine(tmp_path):
         (tmp_path / folder).mkdir()
     (tmp_path / "bitsandbytes/__init__.py").touch()
 
-    def check(folder=None, elf_machine=None):
+    def check(folder=None, elf_machine=None, cuda="cu126"):
         if folder:
             header = b"\x7fELF" + bytes(14) + elf_machine.to_bytes(2, "little")
             (tmp_path / folder / "libbitsandbytes_cuda126.so").write_bytes(header)
-        command = [sys.executable, ROOT / "image/check_bitsandbytes.py", platform.machine(), tmp_path / "built"]
+        command = [sys.executable, ROOT / "image/check_bitsandbytes.py", cuda, platform.machine(), tmp_path / "built"]
         checked = subprocess.run(command, env=os.environ | {"PYTHONPATH": tmp_path}, capture_output=True, text=True)
         return checked.stderr if checked.returncode else None
 
     assert "is missing" in check()
     assert "is not a library for" in check("bitsandbytes", other)
     assert check("built", own) is None
+    assert "cuda130.so is missing" in check(cuda="cu130")
+
+
+@pytest.mark.parametrize("architecture", ["amd64", "arm64"])
+def test_the_two_builds_of_an_image_differ_only_in_their_cuda_packages(architecture):
+    old, new = ((ROOT / f"locks/image-{architecture}-{cuda}.txt").read_text() for cuda in ("cu126", "cu130"))
+    differing = set(old.splitlines()) ^ set(new.splitlines())
+    assert "cuda-toolkit==13.0." in new
+    assert [pin for pin in differing if not pin.startswith(("#", "nvidia-", "cuda-"))] == []

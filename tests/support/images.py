@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BASE, TRAINER, MOCK_VLLM = "sft-test-base", "sft-test-trainer", "sft-test-vllm"
 SCORER_PACKAGE = "humanize"
-_SYSTEM_PACKAGES = "ca-certificates,gcc,libc6-dev,python3-dev,python3-venv"
+_SYSTEM_PACKAGES = "ca-certificates,g++,gcc,libc6-dev,python3-dev,python3-venv"
 _MOCK = """#!/bin/sh
 export MOCK_FOLDER=$(mktemp -d)
 [ -z "$VLLM_MOCK_FAULT" ] || echo 1 > "$MOCK_FOLDER/fault-$VLLM_MOCK_FAULT"
@@ -37,8 +37,8 @@ def build_base(socket, scratch):
     shutil.rmtree(root)
 
 
-def build_trainer(socket, checkout=ROOT, image=TRAINER, packages=SCORER_PACKAGE):
-    arguments = {"BASE_IMAGE": BASE, "SCORER_PACKAGES": packages}
+def build_trainer(socket, checkout=ROOT, image=TRAINER, packages=SCORER_PACKAGE, **more):
+    arguments = {"BASE_IMAGE": BASE, "SCORER_PACKAGES": packages, **more}
     arguments |= dict.fromkeys(["PACKAGE_INDEX", "TORCH_INDEX"], "file:///wheels")
     flags = shlex.join(["--progress=plain", *(f"--build-arg={name}={value}" for name, value in arguments.items())])
     variables = [f"DOCKER={shlex.join(docker_command(socket))}", f"IMAGE={image}", f"BUILD_FLAGS={flags}"]
@@ -60,7 +60,8 @@ def build_mock_vllm(socket, scratch):
 def _write_index(folder):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], SCORER_PACKAGE]
-    options = ["--quiet", "--python-version=3.11", "--only-binary=:all:", "-c", ROOT / "locks/image-amd64.txt"]
+    lock = ROOT / "locks/image-amd64-cu126.txt"
+    options = ["--quiet", "--python-version=3.11", "--only-binary=:all:", "-c", lock]
     # rouge-score is published only as source.
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, "rouge-score"], check=True)
     options += ["--find-links", folder]

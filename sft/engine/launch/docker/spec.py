@@ -124,6 +124,7 @@ class ContainerSpec:
             "XDG_CACHE_HOME": f"{_HOME}/.cache",
             "VLLM_CACHE_ROOT": f"{_HOME}/.cache/vllm",
             "TRITON_CACHE_DIR": f"{_HOME}/.cache/triton",
+            "TORCHINDUCTOR_CACHE_DIR": f"{_HOME}/.cache/inductor",
             "VLLM_RPC_BASE_PATH": "/tmp",
             "HF_HOME": "/tmp/huggingface",
             "HF_HUB_CACHE": str(hub_mount.path) if hub_mount else "/tmp/huggingface/hub",
