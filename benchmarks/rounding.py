@@ -20,6 +20,7 @@ from sft.training.compensated import CompensatedAdamW
 from sft.training.objectives import SftObjective
 from sft.training.optimizer import reset_bitsandbytes_overrides
 from sft.training.step.graphs import CudaGraphStep
+from sft.training.step.packed import PackedStep
 
 SMALL = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
 MAX_ROWS = 16
@@ -55,7 +56,7 @@ def train(model, step, optimizer, rows, size, seed):
         forward_backward(step, rows[start : start + size])
 
         if isinstance(optimizer, CompensatedAdamW):
-            optimizer.clip_and_scale_()
+            optimizer.clip_gradients()
         else:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -84,7 +85,9 @@ def main():
     rows, test = (as_rows(training_columns(side, renderer, 4096)) for side in sides)
     first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
     model = random_model(QWEN3_4B | SMALL | {"head_dim": 64, "vocab_size": len(renderer.tokenizer)})
-    step = CudaGraphStep(model, SftObjective().loss, 2048, MAX_ROWS, max(len(row["input_ids"]) for row in rows + test))
+    step = CudaGraphStep(
+        PackedStep(model, SftObjective().loss, 2048), MAX_ROWS, max(len(row["input_ids"]) for row in rows + test)
+    )
     train(model, step, MasterWeights(list(model.parameters()), 1e-3), 2 * first, MAX_ROWS, seed=0)
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     results = {"parameters": model.num_parameters(), "before": held_out_loss(step, test)}

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a model of Qwen3-4B's shape with random weights, and real rows."""
+"""What the benchmarks share: models of published shapes with random weights, and real rows."""
 
 import argparse
 import statistics
@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from sft import files
 from sft.data.bad_rows import BadRows
@@ -20,6 +20,7 @@ from sft.scoring.loading import load_scorer
 from sft.settings import DataSettings, EvaluationSettings
 
 QWEN3_4B = {
+    "model_type": "qwen3",
     "num_hidden_layers": 36,
     "hidden_size": 2560,
     "intermediate_size": 9728,
@@ -37,6 +38,43 @@ QWEN3_14B = QWEN3_4B | {
     "num_attention_heads": 40,
     "tie_word_embeddings": False,
 }
+GEMMA3_4B = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 34,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 262_208,
+    "sliding_window": 1024,
+}
+QWEN3_5_4B = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 32,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "vocab_size": 248_320,
+    "tie_word_embeddings": True,
+}
+QWEN3_30B_A3B_8_LAYERS = QWEN3_4B | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 8,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+SHAPES = {"qwen3": QWEN3_4B, "gemma3": GEMMA3_4B, "qwen3.5": QWEN3_5_4B, "qwen3-moe": QWEN3_30B_A3B_8_LAYERS}
 LAUNCHER = Path(__file__).parents[1] / "launcher.py"
 GSM8K_COLUMNS = ["--prompt_key", "question", "--res_key", "answer"]
 
@@ -59,7 +97,7 @@ def load_gsm8k(flags):
 def random_model(shape=QWEN3_4B):
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(Qwen3Config(**shape), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16)
 
 
 def saved_model(flags, name):
@@ -68,7 +106,7 @@ def saved_model(flags, name):
     if not folder.exists():
         shape = {"4b": QWEN3_4B, "14b": QWEN3_14B}[name]
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(Qwen3Config(**shape), dtype=torch.bfloat16)
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16)
         # Drawing billions of numbers takes minutes, so each matrix starts at another place in one long sequence.
         numbers = (0.02 * torch.randn(10_000_019, generator=torch.Generator().manual_seed(0))).bfloat16()
         numbers = numbers.repeat(2 + max(p.numel() for p in model.parameters()) // len(numbers))

@@ -6,7 +6,7 @@ import statistics
 import sys
 
 import torch
-from setting import gsm8k_eval_set, load_gsm8k, parser, random_model, training_columns
+from setting import SHAPES, gsm8k_eval_set, load_gsm8k, parser, random_model, training_columns
 from torch.profiler import ProfilerActivity, profile
 from trainers import USUAL_SCRIPT, Clock, sft_trainer, stock_trainer
 
@@ -22,18 +22,21 @@ WAYS = {
     "sft_without_graphs": {"graphs": False},
     "sft_adamw_8bit": {"optim": "adamw_8bit"},
     "trl_one_pass_fused_adamw": FUSED,
+    "trl_one_pass_adamw_8bit": {},
     "usual_script": USUAL_SCRIPT,
     "trl_fp32_master_weights": {"master_weights": True, "gradient_checkpointing": True},  # For its loss.
     "sft_packed": PACKED | {"graphs": False},
     "trl_packed": TWO_PACKS,
     "trl_packed_fused_adamw": TWO_PACKS | FUSED,
     "trl_packed_singly_fused_adamw": ONE_PACK | FUSED,
-    "trl_packed_fused_adamw_liger": TWO_PACKS | FUSED | {"use_liger_kernel": True},  # Last: it patches transformers.
+    # Last, since Liger patches transformers.
+    "trl_packed_fused_adamw_liger": TWO_PACKS | FUSED | {"use_liger_kernel": True},
+    "trl_one_pass_fused_adamw_liger": FUSED | {"use_liger_kernel": True},
 }
 
 
 def measure(way, flags, columns, eval_set):
-    model, clock = random_model(), Clock()
+    model, clock = random_model(SHAPES[flags.shape]), Clock()
     steps = flags.steps // 2 if "packed" in way else flags.steps
     options = WAYS[way] | {"max_steps": Clock.WARM_UP + steps, "seed": flags.seed}
     if way.startswith("sft"):
@@ -69,6 +72,7 @@ def show_kernels(trainer):
 
 def main():
     flags = parser(__doc__)
+    flags.add_argument("--shape", default="qwen3", choices=list(SHAPES))
     flags.add_argument("--steps", type=int, default=16, help="half as many with packs")
     flags.add_argument("--ways", nargs="+", default=list(WAYS), choices=list(WAYS))
     flags.add_argument("--seed", type=int, default=3123, help="for the order of the rows")
@@ -86,7 +90,7 @@ def main():
     for way, result in results.items():
         if baseline := results.get("trl_packed" if "packed" in way else "usual_script"):
             result["times_the_baseline"] = round(baseline["mean_s"] / result["mean_s"], 2)
-    print(json.dumps({"gpu": torch.cuda.get_device_name(), **results}))
+    print(json.dumps({"gpu": torch.cuda.get_device_name(), "shape": flags.shape, **results}))
 
 
 if __name__ == "__main__":

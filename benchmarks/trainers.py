@@ -1,6 +1,7 @@
 """Stock TRL's trainer and sft's, on the default recipe, and a clock for their steps."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -18,8 +19,7 @@ from sft.training.checkpoint import Checkpointer
 from sft.training.objectives import SftObjective
 from sft.training.optimizer import optimizer_for_trainer, reset_bitsandbytes_overrides
 from sft.training.plan import Hardware, PlanOptions, plan
-from sft.training.step.graphs import CudaGraphStep
-from sft.training.step.packed import PackedStep
+from sft.training.step.factory import make_packed_step
 from sft.training.trainer import Components, Trainer
 
 RECIPE = {
@@ -54,14 +54,12 @@ def sft_trainer(model, columns, eval_set, folder, graphs=True, **options):
     arguments, optimizer = SFTConfig(str(folder), **RECIPE | options), options.get("optim", COMPENSATED)
     lengths = [arguments.max_length] if arguments.packing else [len(row) for row in columns["input_ids"]]
     footprint, hardware = Footprint.of(model, optimizer, 2), Hardware(measure_gpu(model.device))
-    step = plan(footprint, hardware, lengths, [], PlanOptions(batch_size=4, engine="transformers")).step
+    chosen = replace(plan(footprint, hardware, lengths, [], PlanOptions(4, engine="transformers")), cuda_graphs=graphs)
 
     def build(trainer):
         objective, run, policy, dist = SftObjective(), RunFolder(folder), BestCheckpointPolicy(), Distributed()
-        if graphs:
-            train_step = CudaGraphStep(model, objective.loss, step.max_tokens, step.micro_batch_size, max(lengths))
-        else:
-            train_step = PackedStep(model, objective.loss, step.max_tokens, step.activation_checkpointing)
+        coefficient, tokens = trainer.router_aux_loss_coef, columns["input_ids"][0]
+        train_step = make_packed_step(model, objective.loss, chosen, coefficient, tokens, max(lengths))
         checkpointer = Checkpointer(run, model, eval_set.renderer, policy, dist)
         schedule = EvalSchedule(run, eval_set, policy, lambda: nullcontext(DirectSampler(None)), trainer.signals, dist)
         return Components(train_step, checkpointer, schedule, objective)
@@ -75,7 +73,7 @@ def sft_trainer(model, columns, eval_set, folder, graphs=True, **options):
         build=build,
         dist=Distributed(),
     )
-    return trainer, step
+    return trainer, chosen.step
 
 
 class MasterWeights(torch.optim.Optimizer):

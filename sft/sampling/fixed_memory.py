@@ -19,25 +19,16 @@ _ON_THE_DEVICE, _READ_AND_WRITE = 1, 3
 
 
 class FixedModel:
-    """Moves a model's parameters into fixed memory, and keeps their gradients there."""
+    """Moves a model's parameters into fixed memory, and has room there for the gradients of those `trained`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, trained: Sequence[torch.Tensor]) -> None:
         gc.collect()  # If an earlier model were freed during a graph's capture, the capture would fail.
         parameters = list(model.parameters())
         self.weights = FixedMemory(parameters)
         for parameter, fixed in zip(parameters, self.weights.tensors(), strict=True):
             parameter.data = fixed.copy_(parameter.detach())
         torch.cuda.empty_cache()
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
         self.gradients = FixedMemory(trained)
-        self._pairs = list(zip(trained, self.gradients.tensors(), strict=True))
-        self._all_gradients = self.gradients.bytes().view(torch.int64)
-
-    def attach_zero_gradients(self) -> None:
-        """Trainer sets them to None after every step."""
-        self._all_gradients.zero_()
-        for parameter, gradient in self._pairs:
-            parameter.grad = gradient
 
 
 def move_to_fixed_memory(model: Model, adapters: bool) -> None:

@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
-from flashoptim import FlashAdamW, optimizers
+from flashoptim import FlashAdamW
+
+from sft.training.adamw_kernel import adamw_step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _MAX_SCALED_GRADIENT = 2**15
 
-# The library launches two blocks for each multiprocessor, too few to keep the GPU's memory busy.
-optimizers._get_sm_count = cache(lambda: 8 * torch.cuda.get_device_properties().multi_processor_count)
-
 
 class CompensatedAdamW(FlashAdamW):
-    """Call `clip_and_scale_` before each step.
+    """Call `clip_gradients` before each step.
 
     The library scales its moments in fp16, where the gradients of a large model underflow. Adam's step is the
     same for any multiple of the gradients, and clipping bounds them, so they are scaled up as they are clipped.
@@ -32,12 +30,22 @@ class CompensatedAdamW(FlashAdamW):
         for parameter, group in self._parameters():
             self._ensure_state_initialized(parameter, group)
 
-    def clip_and_scale_(self, norm: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns the norm from before. For sharded gradients, give that of all ranks as `norm`."""
+    def clip_gradients(self, norm: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns their norm. For sharded gradients, give that of all ranks as `norm`.
+
+        The next step scales them as it reads them, which saves a pass over all of them.
+        """
         gradients = [parameter.grad for parameter, _ in self._parameters() if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients) if norm is None else norm
-        torch._foreach_mul_(gradients, (self._limit / (norm + 1e-6)).clamp(max=1) * self._factor)
+        self._gradient_scale = (self._limit / (norm.float() + 1e-6)).clamp(max=1) * self._factor
         return norm
+
+    def _do_step(
+        self, param: torch.Tensor, grad: torch.Tensor, errors: torch.Tensor | None, param_state: Any, hparams: Any
+    ) -> None:
+        step = int(param_state["step"].add_(1))
+        moments = [part for name in _MOMENTS for part in (param_state[name].quantized, param_state[name].scales)]
+        adamw_step(param, errors, grad, self._gradient_scale, moments, hparams, step)
 
     def state_tensors(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         state = self.state.get(parameter, {})
@@ -66,9 +74,9 @@ class CompensatedAdamW(FlashAdamW):
 
 
 def compile_kernels(dtype: torch.dtype) -> None:
-    """Triton compiles a kernel for the first step, one for every sixteenth and one for the rest. It takes seconds."""
+    """Otherwise the first step would wait for Triton."""
     weight = torch.zeros(1024, dtype=dtype, device="cuda", requires_grad=True)
     weight.grad = torch.ones_like(weight)
     optimizer = CompensatedAdamW([{"params": [weight]}], 1.0, 1e-8)
-    for _ in range(16):
-        optimizer.step()
+    optimizer.clip_gradients()
+    optimizer.step()

@@ -64,7 +64,7 @@ def optimizer_for_trainer(name: str, args: SFTConfig) -> tuple[type, dict[str, A
 def as_compensated(optimizer: Any) -> "CompensatedAdamW | None":
     """The optimizer inside accelerate's wrapper, if it is the compensated one."""
     inner = getattr(optimizer, "optimizer", optimizer)
-    return inner if hasattr(inner, "clip_and_scale_") else None
+    return inner if hasattr(inner, "clip_gradients") else None
 
 
 def reset_bitsandbytes_overrides() -> None:

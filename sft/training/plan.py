@@ -5,7 +5,7 @@ Everything here is a pure function of sizes, so the plan is known before any wei
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
@@ -86,13 +86,13 @@ class TrainPlan:
     world_size: int
     saves_in_background: bool
     remote: bool
+    loads_beside_engine: bool
+    """Whether there is room to load the model and compile its step while vLLM starts."""
+    trl_step: StepPlan
+    """For when the padding-free step fails its trial."""
 
-    @property
-    def loads_beside_engine(self) -> bool:
-        """Whether the model can load while vLLM is awake, in the room of the optimizer's state, which comes later."""
-        sizes = self.footprint
-        second_copy = max(sizes.weights, sizes.gradients) if self.cuda_graphs else 0
-        return self.swap is not None and self.swap.mode == "park_nothing" and second_copy <= sizes.optimizer
+    def without_packing(self, reason: str) -> "TrainPlan":
+        return replace(self, step=replace(self.trl_step, why_not_packed=reason), cuda_graphs=False)
 
     @property
     def offloaded_bytes(self) -> int:
@@ -173,6 +173,9 @@ def _plan_layout(
         graphs &= step.peak + model.largest_tensor + _WEIGHT_SYNC_BYTES < gpu.available
     else:
         graphs = False
+    trl_step = _plan_step(model, hardware, lengths, options, why_not_packed or "")
+    if isinstance(trl_step, DoesNotFit):  # The estimate may be too high.
+        *_, trl_step = _step_candidates(model, hardware, lengths, options, "")
     snapshot_fits = model.weights + model.optimizer < hardware.ram_per_snapshot
     return TrainPlan(
         model,
@@ -184,7 +187,19 @@ def _plan_layout(
         # An adapter is saved too quickly to need a snapshot.
         saves_in_background=snapshot_fits and not sharded and not options.adapter,
         remote=options.engine == "remote",
+        loads_beside_engine=_loads_beside_engine(model, step, swap, graphs, gpu),
+        trl_step=trl_step,
     )
+
+
+def _loads_beside_engine(
+    model: Footprint, step: StepPlan, swap: SwapPlan | None, graphs: bool, gpu: Gpu | None
+) -> bool:
+    """The optimizer's state comes only later. For graphs, the weights are copied once."""
+    if swap is None or gpu is None:
+        return swap is not None and swap.mode == "park_nothing"
+    needed = max(step.peak - model.optimizer if step.max_tokens else 0, model.weights * (2 if graphs else 1))
+    return needed + GIB <= gpu.available - (swap.engine.gpu_memory_utilization or 0) * gpu.total
 
 
 def _plan_step(

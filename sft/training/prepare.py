@@ -1,5 +1,6 @@
 """All that is decided before any weights load: `train` goes on from here, and `inspect` shows it."""
 
+import copy
 import logging
 import math
 from dataclasses import dataclass, replace
@@ -42,8 +43,8 @@ from sft.settings import Settings
 from sft.training.inputs import RunInputs, pinned_revisions
 from sft.training.optimizer import optimizer_name, saved_optimizer_files
 from sft.training.plan import EngineKind, Hardware, PlanOptions, TrainPlan, plan
-from sft.training.recipe import trainer_fields, training_arguments
-from sft.training.step.packed import why_not_packed
+from sft.training.recipe import step_arguments, trainer_fields, training_arguments
+from sft.training.step.check import why_not_packed
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +84,11 @@ class TrainJob:
     def location(self, index: int) -> str:
         """The file and row that the training sequence at `index` came from."""
         return self.inputs.splits.training[int(self.training.row_indices[index])].location
+
+    def without_packing(self, reason: str) -> "TrainJob":
+        plan, args = self.plan.without_packing(reason), copy.copy(self.args)
+        vars(args).update(step_arguments(self.inputs.settings, plan.step))
+        return replace(self, plan=plan, args=args)
 
 
 def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
@@ -154,9 +160,7 @@ def plan_job(
         sharding=_sharding_choices(settings, hardware.world_size, saved_shards, obstacle),
         tensor_parallel_sizes=tensor_parallel_sizes(settings, info.config, dist) if engine == "colocated" else (1,),
         activation_checkpointing=fields.get("gradient_checkpointing"),
-        why_not_packed=why_not_packed(info.config, fields, max(lengths))
-        if settings.fast_step
-        else "--fast_step is off",
+        why_not_packed=_why_not_packed(settings, model, training.has_images, max(lengths)),
         allow_graphs=not (pack_length or settings.qlora),
         adapter=has_adapter(model),
     )
@@ -227,6 +231,12 @@ def _sharding_choices(settings: Settings, world_size: int, saved_shards: int, ob
             raise InputError(f"The model cannot be sharded, because {obstacle}.")
         return (True,)
     return (False,) if obstacle or settings.shard is False else (False, True)
+
+
+def _why_not_packed(settings: Settings, model: Model, has_images: bool, longest_row: int) -> str | None:
+    if not settings.fast_step:
+        return "--fast_step is off"
+    return "the rows have images" if has_images else why_not_packed(model, trainer_fields(settings), longest_row)
 
 
 def _why_not_sharded(settings: Settings, optimizer: str, uses_vllm: bool, has_images: bool) -> str | None:

@@ -12,7 +12,7 @@ from trl import SFTConfig
 from sft.errors import InputError, one_line, suggestion
 from sft.settings import Settings
 from sft.training.optimizer import ADAMW_8BIT
-from sft.training.plan import TrainPlan
+from sft.training.plan import StepPlan, TrainPlan
 
 SCORE_DRIVEN_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
 _NOT_WITH_IMAGES = ("packing", "padding_free", "use_liger_kernel")
@@ -49,9 +49,7 @@ def training_arguments(
     ours = {
         "output_dir": str(settings.run_path),
         "learning_rate": settings.learning_rate,
-        "per_device_train_batch_size": plan.step.micro_batch_size,
-        "gradient_accumulation_steps": settings.batch_size // plan.step.micro_batch_size,
-        "gradient_checkpointing": plan.step.activation_checkpointing,
+        **step_arguments(settings, plan.step),
         "num_train_epochs": settings.epochs,
         "max_steps": settings.max_steps or -1,
         "max_length": pack_length,
@@ -81,6 +79,14 @@ def training_arguments(
     if args.n_gpu > 1:
         args._n_gpu = 1  # Train on the first visible GPU, where Trainer would try DataParallel.
     return args
+
+
+def step_arguments(settings: Settings, step: StepPlan) -> dict[str, Any]:
+    return {
+        "per_device_train_batch_size": step.micro_batch_size,
+        "gradient_accumulation_steps": settings.batch_size // step.micro_batch_size,
+        "gradient_checkpointing": step.activation_checkpointing,
+    }
 
 
 def _check_scheduler(args: SFTConfig) -> None:

@@ -1,5 +1,6 @@
 """From a planned job to a finished run. vLLM takes longest to start, so the trainer gets ready meanwhile."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,7 +19,7 @@ from sft.engine.types import Engine
 from sft.evaluation.schedule import EvalSchedule
 from sft.model.footprint import COMPENSATED
 from sft.model.load import load_model
-from sft.model.lora import Model, has_adapter, lora_config, set_adapter_base
+from sft.model.lora import has_adapter, lora_config, set_adapter_base
 from sft.model.save import save_config_and_tokenizer
 from sft.run.rescore import rescore_run
 from sft.run.resume import find_resume_step
@@ -34,11 +35,12 @@ from sft.training.objectives import DatasetRow, Objective, SftObjective
 from sft.training.optimizer import optimizer_for_trainer, reset_bitsandbytes_overrides
 from sft.training.prepare import TrainJob
 from sft.training.step import TrainStep, TrlStep
-from sft.training.step.graphs import CudaGraphStep
-from sft.training.step.packed import PackedStep
+from sft.training.step.factory import CannotPack, make_packed_step
 from sft.training.trainer import Components, Trainer
 
 logger = logging.getLogger(__name__)
+
+_TRIAL_ROWS = 8
 
 
 @contextmanager
@@ -65,6 +67,16 @@ def train(job: TrainJob, engine: Engine | None, dist: Distributed) -> None:
 
 
 def build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Trainer:
+    try:
+        return _build_trainer(job, engine, dist)
+    except CannotPack as error:
+        job = job.without_packing(str(error))
+    logger.warning("Going on with TRL's own step, which is slower.")
+    gc.collect()  # TRL has changed the model, so it is loaded again.
+    return _build_trainer(job, engine, dist)
+
+
+def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Trainer:
     """The order matters on a GPU: until a colocated vLLM sleeps, it takes room, and it asserts on what is free."""
     settings, plan = job.inputs.settings, job.plan
     logger.info("%s", plan.describe_step(job.optimizer))
@@ -114,7 +126,7 @@ def _build_components(
 ) -> Components:
     model, plan, renderer = trainer.model, job.plan, job.eval_set.renderer
     run, policy, objective = job.inputs.run, policy_for(job.inputs.settings), SftObjective()
-    step = _build_step(job, model, objective) if plan.step.max_tokens else TrlStep(trainer)
+    step = _build_step(job, trainer, objective, dist)
     if plan.swap and model.device.type == "cuda" and has_adapter(model):
         move_to_fixed_memory(model, adapters=plan.swap.offload_before_sync)
     offloader = Offloader(model.device, step.fixed_memory, pinned)
@@ -131,13 +143,19 @@ def _build_components(
     )
 
 
-def _build_step(job: TrainJob, model: Model, objective: Objective) -> TrainStep:
-    step = job.plan.step
-    assert step.max_tokens
-    if job.plan.cuda_graphs:
-        longest_row = int(job.training.lengths.max())
-        return CudaGraphStep(model, objective.loss, step.max_tokens, step.micro_batch_size, longest_row)
-    return PackedStep(model, objective.loss, step.max_tokens, step.activation_checkpointing)
+def _build_step(job: TrainJob, trainer: Trainer, objective: Objective, dist: Distributed) -> TrainStep:
+    if not job.plan.step.max_tokens:
+        return TrlStep(trainer)
+    tokens = [token for row in job.training.dataset[:_TRIAL_ROWS]["input_ids"] for token in row]
+    coefficient = trainer.router_aux_loss_coef if trainer.aux_loss_enabled else 0.0
+    longest_row, failure = int(job.training.lengths.max()), None
+    try:
+        step = make_packed_step(trainer.model, objective.loss, job.plan, coefficient, tokens, longest_row)
+    except CannotPack as error:
+        failure = str(error)
+    if failure := next(filter(None, dist.all_gather(failure)), None):
+        raise CannotPack(failure)
+    return step
 
 
 def read_images(

@@ -219,7 +219,7 @@ class Trainer(SFTTrainer):
         shards = self._parallel.shards
         norm = self._parallel.take_sharded_gradients() if shards else None
         if compensated := as_compensated(self.optimizer):
-            return compensated.clip_and_scale_(norm)
+            return compensated.clip_gradients(norm)
         if shards and norm is not None:
             torch.nn.utils.clip_grads_with_norm_(shards.model.parameters(), self.args.max_grad_norm, norm)
             return norm

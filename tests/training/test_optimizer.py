@@ -48,7 +48,7 @@ def take_steps(optimizer, weight, steps, size):
         if isinstance(optimizer, torch.optim.AdamW):
             torch.nn.utils.clip_grad_norm_([weight], 1.0)
         else:
-            optimizer.clip_and_scale_()
+            optimizer.clip_gradients()
         optimizer.step()
 
 
@@ -97,7 +97,7 @@ def test_on_a_wide_models_own_gradients_every_tensor_moves_as_under_fp32_adamw()
             master.grad = parameter.grad.float()
         torch.nn.utils.clip_grad_norm_(exact, 1.0)
         reference.step()
-        ours.clip_and_scale_()
+        ours.clip_gradients()
         ours.step()
         model.zero_grad()
     errors = {

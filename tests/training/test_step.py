@@ -2,50 +2,18 @@
 
 import pytest
 import torch
-from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from transformers import GPT2Config, LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
-from trl import SFTConfig, SFTTrainer
+from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 
-from sft.training.objectives import Example, SftObjective
+from sft.training.objectives import Example
 from sft.training.step import TrlStep
 from sft.training.step.graphs import CudaGraphStep
-from sft.training.step.packed import PackedStep, pack, run_micro_batch, why_not_packed
+from sft.training.step.micro_batch import pack
+from sft.training.step.packed import PackedStep
 from tests.support import tiny
-
-SFT = SftObjective()
-
-
-def rows(lengths, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    tokens = [torch.randint(3, 300, (n,), generator=generator).tolist() for n in lengths]
-    return [{"input_ids": ids, "labels": [-100] * (len(ids) // 2) + ids[len(ids) // 2 :]} for ids in tokens]
-
-
-def stock_trainer(model, folder, batch, device="cpu", **more):
-    args = SFTConfig(str(folder), **{"use_cpu": device == "cpu", "bf16": False, "gradient_checkpointing": False} | more)
-    trainer = SFTTrainer(model, args, train_dataset=Dataset.from_list(batch), processing_class=tiny.tokenizer())
-    trainer.create_optimizer()
-    trainer.current_gradient_accumulation_steps = 1
-    return trainer
-
-
-def with_gradients(model, loss):
-    return loss.item(), {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
-
-
-def by_trl(trainer, batch):
-    trainer.model.zero_grad()
-    return with_gradients(trainer.model, trainer.training_step(trainer.model, trainer.data_collator(batch)))
-
-
-def by_step(step, model, batch):
-    model.zero_grad()
-    examples = SFT.examples(batch, 0)
-    num_targets = sum(example.num_targets for example in examples)
-    return with_gradients(model, step.forward_backward(step.collate(examples), num_targets))
+from tests.support.steps import SFT, by_step, by_trl, distance, rows, stock_trainer, with_gradients
 
 
 def steady(kind=LlamaConfig, lora=False):
@@ -61,7 +29,7 @@ KINDS = [LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config]
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_step_gives_trls_loss_and_gradients(tmp_path, monkeypatch, kind, lora):
-    monkeypatch.setattr("sft.training.step.packed.LOGITS_CHUNK", 50)
+    monkeypatch.setattr("sft.training.step.loss.LOGITS_CHUNK", 50)
     trainer = stock_trainer(steady(kind, lora), tmp_path, BATCHES[0])
     model, stock = trainer.model, [by_trl(trainer, batch) for batch in BATCHES]
     for step in (TrlStep(trainer), PackedStep(model, SFT.loss, 256), PackedStep(model, SFT.loss, 256, True)):
@@ -85,17 +53,11 @@ def test_the_packed_step_takes_any_weights_and_loss_and_trls_refuses_them(tmp_pa
         TrlStep(trainer).collate([example])
 
 
-def distance(result, exact):
-    """The largest relative error of the loss and of any parameter's gradient."""
-    errors = [((result[1][name] - wanted).norm() / wanted.norm()).item() for name, wanted in exact[1].items()]
-    return max(*errors, abs(result[0] / exact[0] - 1))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_fused_kernels_and_graphs_are_as_close_to_fp32_as_trl_in_bf16(tmp_path, monkeypatch, kind, lora):
-    monkeypatch.setattr("sft.training.step.decoder._MIN_CUDNN_TOKENS", 200)
+    monkeypatch.setattr("sft.training.step.attention._MIN_CUDNN_TOKENS", 200)
     model = steady(kind, lora).bfloat16().float()
     trainer = stock_trainer(model, tmp_path, BATCHES[0], "cuda")
     exact = [by_trl(trainer, batch) for batch in BATCHES]
@@ -104,7 +66,7 @@ def test_fused_kernels_and_graphs_are_as_close_to_fp32_as_trl_in_bf16(tmp_path, 
     allowed = 1.5 * max(distance(by_trl(trainer, batch), wanted) for batch, wanted in zip(BATCHES, exact, strict=True))
     assert allowed < 0.2
     packed = [PackedStep(model, SFT.loss, 256, checkpointing) for checkpointing in (False, True)]
-    for step in [*packed, CudaGraphStep(model, SFT.loss, 256, 4, 200)]:
+    for step in [*packed, CudaGraphStep(PackedStep(model, SFT.loss, 256), 4, 200)]:
         for batch, wanted in zip(BATCHES, exact, strict=True):
             assert distance(by_step(step, model, batch), wanted) < allowed
 
@@ -124,13 +86,13 @@ def test_a_batch_that_runs_out_of_memory_is_split_and_then_recomputed(tmp_path, 
     trainer = stock_trainer(steady(), tmp_path, BATCHES[1])
     expected, fits = by_trl(trainer, BATCHES[1]), {False: 199, True: 200}
 
-    def short_of_memory(model, micro_batch, loss, checkpointing):
-        result = run_micro_batch(model, micro_batch, loss, checkpointing)  # A failed one leaves gradients behind.
-        if len(micro_batch) > fits[checkpointing]:
+    def short_of_memory(step, micro_batch, run=PackedStep.run):
+        result = run(step, micro_batch)  # A failed one leaves gradients behind.
+        if len(micro_batch) > fits[step.decoder.activation_checkpointing]:
             raise torch.OutOfMemoryError
         return result
 
-    monkeypatch.setattr("sft.training.step.packed.run_micro_batch", short_of_memory)
+    monkeypatch.setattr(PackedStep, "run", short_of_memory)
     step = PackedStep(trainer.model, SFT.loss, 512)
     torch.testing.assert_close(by_step(step, trainer.model, BATCHES[1]), expected, atol=1e-4, rtol=1e-3)
     with pytest.raises(torch.OutOfMemoryError):
@@ -148,23 +110,6 @@ def test_micro_batches_keep_to_their_limit_and_no_target_crosses_a_row(lengths, 
     assert tokens[tokens > 0].tolist() == [token for row in batch for token in row["input_ids"]]
     assert targets[weights > 0].tolist() == [label for row in batch for label in row["labels"] if label >= 0]
     assert (weights[positions.roll(-1) == 0] == 0).all()
-
-
-@pytest.mark.parametrize(
-    ("config", "fields", "longest", "reason"),
-    [
-        (GPT2Config(), {}, 9, "gpt2"),
-        (LlamaConfig(attention_dropout=0.1), {}, 9, "dropout"),
-        (MistralConfig(sliding_window=8), {}, 9, "9 tokens"),
-        (LlamaConfig(hidden_act="gelu"), {}, 9, "activation"),
-        (LlamaConfig(auto_map={"AutoModel": "own.Model"}), {}, 9, "own code"),
-        (LlamaConfig(), {"loss_type": "dft"}, 9, "loss_type"),
-        (LlamaConfig(), {"neftune_noise_alpha": 5}, 9, "neftune"),
-        (LlamaConfig(), {"torch_compile_mode": "default"}, 9, "torch_compile"),
-    ],
-)
-def test_what_would_change_the_step_takes_trls_own(config, fields, longest, reason):
-    assert reason in why_not_packed(config, fields, longest)
 
 
 def test_a_run_ends_with_the_same_weights_on_either_path_and_says_which_it_took(job, steady_model):

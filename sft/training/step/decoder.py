@@ -1,143 +1,168 @@
-"""The layers of a Llama-like model on packed sequences. They use its own modules and weights, and patch nothing.
+"""transformers' own decoder, set up for packed sequences and compiled.
 
-Queries, keys and values are laid out as (token, head, head_dim).
+It is a second tree of modules over the model's own parameters. The model stays as it is, for evaluations and saving.
 """
 
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sft.model.forward import without_cudnn
+from sft.model.lora import Model, has_adapter, unwrap_peft
+from sft.training.step.attention import ATTENTION
+from sft.training.step.linear import AccumulatingLinear
+from sft.training.step.micro_batch import MicroBatch
+from sft.training.step.recurrent import separate_sequences, with_mixin
 
-_MIN_CUDNN_TOKENS = 16_384
-"""From this length on, cuDNN's faster attention repays the plan that it builds for each length."""
-
-
-class TorchKernels:
-    """A layer's small operations in plain torch."""
-
-    def __init__(self, cu_seqlens: Tensor, max_seqlen: int) -> None:
-        self._cu_seqlens, self._max_seqlen = cu_seqlens, max_seqlen
-
-    def norm(self, module: Any, hidden: Tensor) -> Tensor:
-        return module(hidden)
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return silu(gate) * up
-
-    def rope(self, query: Tensor, key: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        query, key = self._apply_rope(_heads_first(query), _heads_first(key), *position_embeddings)
-        return _tokens_first(query), _tokens_first(key)
-
-    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        lengths = [length for length in self._cu_seqlens.diff().tolist() if length]
-        sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
-        with without_cudnn():
-            return torch.cat([_sequence_attention(*sequence) for sequence in sequences])
-
-    def _apply_rope(self, *arguments: Tensor) -> tuple[Tensor, Tensor]:
-        return apply_rotary_pos_emb(*arguments)
+_RECOMPILE_LIMIT = 256
+"""Each kind of layer is compiled once, but one process may train several models."""
 
 
-class FusedKernels(TorchKernels):
-    """For bf16 on a GPU: Liger's, and torch's FlashAttention. None reads a value on the host, so all are capturable."""
+class PackedDecoder:
+    def __init__(self, model: Model, compiled: bool, records_routers: bool) -> None:
+        self.activation_checkpointing = False
+        self._decoder = decoder = _copy_modules(unwrap_peft(model).get_decoder()).train()
+        self._compiled = compiled
+        self._autocast = model.device.type == "cuda" and model.dtype == torch.bfloat16
+        self._has_gradient = torch.zeros((), dtype=torch.int32, device=model.device)
+        self._routers = _record_routers(decoder) if records_routers else []
+        decoder.config._attn_implementation = ATTENTION
+        # Otherwise the first layer under an adapter would be compiled apart from the others.
+        decoder.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+        for module in decoder.modules():
+            _ignore_batch_length(module)
+            separate_sequences(module)
+            if type(module) is torch.nn.Linear and module.weight.requires_grad and not has_adapter(model):
+                module.__class__ = AccumulatingLinear
+            if isinstance(module, GradientCheckpointingLayer):
+                module.gradient_checkpointing = False
+                module.forward = partial(self._run_layer, module)
+        parameters = dict.fromkeys(chain(decoder.parameters(), model.get_output_embeddings().parameters()))
+        self.trained = [parameter for parameter in parameters if parameter.requires_grad]
+        """Without those of a vision tower, which get no gradient from text."""
+        self._overwritten = self._use_grouped_experts() if self._autocast else set()
 
-    def __init__(self, cu_seqlens: Tensor, max_seqlen: int) -> None:
-        from liger_kernel import ops
+    def start_gradients(self, buffers: Sequence[Tensor] | None = None) -> None:
+        """Before a step's first micro-batch. `buffers` are where the gradients of `trained` are to be."""
+        buffers = buffers or [torch.empty_like(parameter) for parameter in self.trained]
+        for parameter, buffer in zip(self.trained, buffers, strict=True):
+            parameter.grad = buffer
+        torch._foreach_zero_([parameter.grad for parameter in self.trained if parameter not in self._overwritten])
+        self._has_gradient.zero_()
 
-        super().__init__(cu_seqlens, max_seqlen)
-        self._liger: Any = ops
+    def keep_gradients(self) -> None:
+        """In place of `start_gradients`, to add to the gradients that are there."""
+        for parameter in self.trained:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        self._has_gradient.fill_(1)
 
-    def norm(self, module: Any, hidden: Tensor) -> Tensor:
-        return self._liger.LigerRMSNormFunction.apply(hidden, module.weight, module.variance_epsilon)
+    @contextmanager
+    def forward(self, batch: MicroBatch) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
+        """The last hidden states and each router's logits. Run the backward pass inside."""
+        seq_idx = (batch.position_ids == 0).cumsum(0)
+        every_id = torch.arange(1, batch.max_sequences + 2, device=seq_idx.device)
+        try:
+            with _compiler_settings() if self._compiled else nullcontext():
+                with torch.autocast("cuda", torch.bfloat16, enabled=self._autocast, cache_enabled=False):
+                    output = self._decoder(
+                        input_ids=batch.input_ids[None],
+                        position_ids=batch.position_ids[None],
+                        use_cache=False,
+                        output_router_logits=False,
+                        seq_idx=seq_idx[None],
+                        cu_seq_lens_q=torch.searchsorted(seq_idx, every_id, out_int32=True),
+                        max_length_q=batch.max_seqlen,
+                    )
+                yield output.last_hidden_state[0], tuple(router.recorded.logits for router in self._routers)
+            self._has_gradient.fill_(1)
+        finally:
+            for router in self._routers:
+                router.recorded.logits = None
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self._liger.LigerSiLUMulFunction.apply(gate, up)
+    def _run_layer(self, layer: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        forward = compile_for_any_length(type(layer).forward) if self._compiled else type(layer).forward
+        if self.activation_checkpointing:
+            return checkpoint(partial(forward, layer, **options), *arguments, use_reentrant=False)
+        return forward(layer, *arguments, **options)
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if len(query) == self._max_seqlen >= _MIN_CUDNN_TOKENS:
-            return _sequence_attention(query, key, value)
-        # torch.nn.attention.varlen wraps this, with arguments that differ between the versions that we support.
-        return torch.ops.aten._flash_attention_forward(
-            query, key, value, self._cu_seqlens, self._cu_seqlens, self._max_seqlen, self._max_seqlen, 0.0, True, False
-        )[0]
+    def _use_grouped_experts(self) -> set[Tensor]:
+        """Returns the weights whose gradients need no zeroing."""
+        from sft.training.step.experts import EXPERTS  # It imports Triton, which a machine without a GPU may lack.
 
-    def _apply_rope(self, *arguments: Tensor) -> tuple[Tensor, Tensor]:
-        return self._liger.LigerRopeFunction.apply(*arguments)
-
-
-def last_hidden_state(
-    decoder: Any, input_ids: Tensor, position_ids: Tensor, kernels: TorchKernels, activation_checkpointing: bool
-) -> Tensor:
-    hidden = decoder.embed_tokens(input_ids)
-    position_embeddings = decoder.rotary_emb(hidden, position_ids[None])
-    for layer in decoder.layers:
-        if activation_checkpointing:
-            hidden = checkpoint(
-                _layer, layer, hidden, position_embeddings, kernels, use_reentrant=False, preserve_rng_state=False
-            )
-        else:
-            hidden = _layer(layer, hidden, position_embeddings, kernels)
-    return kernels.norm(decoder.norm, hidden)
-
-
-def add_weight_gradient(weight: Tensor, inputs: Tensor, output_gradient: Tensor) -> None:
-    """Accumulate within the matrix product. Autograd would write the gradient out, then read it back to add it."""
-    if weight.grad is None:
-        weight.grad = output_gradient.T @ inputs
-    else:
-        weight.grad.addmm_(output_gradient.T, inputs)
-
-
-def _layer(layer: Any, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], kernels: TorchKernels) -> Tensor:
-    attention, mlp = layer.self_attn, layer.mlp
-    normed = kernels.norm(layer.input_layernorm, hidden)
-    query, key, value = (
-        _linear(module, normed).unflatten(1, (-1, attention.head_dim))
-        for module in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
-    if hasattr(attention, "q_norm"):
-        query, key = kernels.norm(attention.q_norm, query), kernels.norm(attention.k_norm, key)
-    attended = kernels.attention(*kernels.rope(query, key, position_embeddings), value)
-    hidden = hidden + _linear(attention.o_proj, attended.flatten(1))
-    normed = kernels.norm(layer.post_attention_layernorm, hidden)
-    gated = kernels.swiglu(_linear(mlp.gate_proj, normed), _linear(mlp.up_proj, normed))
-    return hidden + _linear(mlp.down_proj, gated)
-
-
-def _linear(module: Any, inputs: Tensor) -> Tensor:
-    if type(module) is torch.nn.Linear and module.bias is None and module.weight.requires_grad:
-        return _AccumulatingLinear.apply(inputs, module.weight)
-    return module(inputs)
-
-
-class _AccumulatingLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        context.weight = weight
-        context.save_for_backward(inputs)
-        return inputs @ weight.T
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        add_weight_gradient(context.weight, context.saved_tensors[0], gradient)
-        return gradient @ context.weight, None
+        weights: set[Tensor] = set()
+        if self._decoder.config._experts_implementation == "grouped_mm":
+            self._decoder.config._experts_implementation = EXPERTS
+            for module in self._decoder.modules():
+                if hasattr(module, "is_transposed") and hasattr(module, "has_gate"):
+                    module.has_gradient = self._has_gradient
+                    weights |= {weight for weight in module.parameters(recurse=False) if weight.ndim == 3}
+        return weights
 
 
-def _sequence_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.dtype == torch.float32:  # The float32 kernels do not support grouped-query attention.
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    parts = _heads_first(query), _heads_first(key), _heads_first(value)
-    return _tokens_first(scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=query.shape != key.shape))
+@cache
+def compile_for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).transpose(1, 2)
+@contextmanager
+def _compiler_settings() -> Iterator[None]:
+    """Duck sizing would take two sizes that happen to be equal for one, and compile again when they differ."""
+    with (
+        torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, specialize_float=True),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
-def _tokens_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).squeeze(0)
+def _copy_modules(decoder: PreTrainedModel) -> PreTrainedModel:
+    """With its own config, no hooks, and the very same tensors."""
+    quant_states = (getattr(parameter, "quant_state", None) for parameter in decoder.parameters())
+    memo: dict[int, Any] = {id(kept): kept for kept in chain(decoder.parameters(), decoder.buffers(), quant_states)}
+    memo |= {id(module._forward_hooks): type(module._forward_hooks)() for module in decoder.modules()}
+    return copy.deepcopy(decoder, memo)
+
+
+def _ignore_batch_length(module: Any) -> None:
+    """Both depend on the micro-batch's length. `why_not_packed` admits only rows for which they change nothing."""
+    if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+        module.rope_type = "default"
+    if getattr(module, "attn_temperature_tuning", False):
+        module.attn_temperature_tuning = False
+
+
+class _Recorded:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.logits: Tensor | None = None
+
+
+class _RecordingRouter:
+    """transformers records outputs through a context variable, which compiled code cannot read."""
+
+    recorded: _Recorded
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        output = super().forward(*arguments, **options)  # type: ignore[misc]
+        self.recorded.logits = output[self.recorded.index] if isinstance(output, tuple) else output
+        return output
+
+
+def _record_routers(decoder: PreTrainedModel) -> list[Any]:
+    """The modules that the model names as giving `router_logits`."""
+    named = decoder.can_record_outputs.get("router_logits")
+    target, index = getattr(named, "target_class", named), getattr(named, "index", 1)
+    place = f".{(getattr(named, 'layer_name', None) or '').strip('.')}.".replace("..", ".")
+    routers = [m for name, m in decoder.named_modules() if target and isinstance(m, target) and place in f".{name}."]
+    for router in routers:
+        router.__class__ = with_mixin(type(router), _RecordingRouter)
+        router.recorded = _Recorded(index)
+    return routers

@@ -1,40 +1,54 @@
 """The padding-free step as CUDA graphs, one for each length. A short step is otherwise bound by kernel launches."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from sft.model.lora import Model
 from sft.sampling.fixed_memory import FixedModel
-from sft.training.step import Batch
-from sft.training.step.packed import Loss, MicroBatch, PackedStep, pack, run_micro_batch
+from sft.training.objectives import Example
+from sft.training.step import Batch, TrainStep
+from sft.training.step.micro_batch import MicroBatch, pack
+from sft.training.step.packed import PackedStep
 
 GRAPH_LENGTH_MULTIPLE = 128
 MAX_GRAPH_TOKENS = 4096
 """Past this, the GPU is busy for longer than Python takes to launch the work."""
 
 
-class CudaGraphStep(PackedStep):
+class CudaGraphStep(TrainStep):
     """All graphs are captured as it is made, so no later batch can take more memory than there is."""
 
     fixed_memory: FixedModel
 
-    def __init__(self, model: Model, loss: Loss, max_tokens: int, batch_size: int, longest_row: int) -> None:
-        super().__init__(model, loss, max_tokens)
-        self.fixed_memory = FixedModel(model)
+    def __init__(self, step: PackedStep, batch_size: int, longest_row: int) -> None:
+        self._step = step
+        self.fixed_memory = FixedModel(step.model, step.decoder.trained)
+        self._gradients = self.fixed_memory.gradients.tensors()
         # The padding is one more sequence.
         self._max_sequences, self._max_seqlen = batch_size + 1, max(longest_row, GRAPH_LENGTH_MULTIPLE)
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self.fixed_memory.attach_zero_gradients()
+        lengths = range(step.max_tokens, 0, -GRAPH_LENGTH_MULTIPLE)
+        batches = [_blank(length, self._max_sequences, self._max_seqlen).to(step.model.device) for length in lengths]
+        step.decoder.start_gradients(self._gradients)
+        # A capture allows nothing to be compiled or tuned, and no library to set itself up for a stream.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for batch in batches:
+                step.run(batch, capturable=True)
         # The longest comes first, so that the others fit into its memory.
-        self._graphs = {length: self._capture(length) for length in range(max_tokens, 0, -GRAPH_LENGTH_MULTIPLE)}
-        model.zero_grad()
+        self._graphs = {len(batch): self._capture(batch) for batch in batches}
+        step.model.zero_grad()
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return self._step.collate(examples)
 
     def forward_backward(self, batch: Batch, num_targets: Any) -> torch.Tensor:
         """`batch` is a whole optimizer step's, so the gradients start from zero."""
-        self.fixed_memory.attach_zero_gradients()
-        total = torch.zeros((), device=self._model.device)
-        for micro_batch in pack(batch["sequences"], int(num_targets), self._max_tokens, GRAPH_LENGTH_MULTIPLE):
+        self._step.decoder.start_gradients(self._gradients)
+        total = torch.zeros((), device=self._step.model.device)
+        for micro_batch in pack(batch["sequences"], int(num_targets), self._step.max_tokens, GRAPH_LENGTH_MULTIPLE):
             graph, inputs, loss = self._graphs[len(micro_batch)]
             fits = micro_batch.max_sequences <= inputs.max_sequences and micro_batch.max_seqlen <= inputs.max_seqlen
             assert fits, "the graphs would leave tokens out"
@@ -44,23 +58,41 @@ class CudaGraphStep(PackedStep):
             total += loss
         return total
 
-    def _capture(self, length: int) -> tuple[torch.cuda.CUDAGraph, MicroBatch, torch.Tensor]:
-        inputs = MicroBatch(
-            input_ids=torch.zeros(length, dtype=torch.long),
-            position_ids=torch.arange(length) % self._max_seqlen,
-            targets=torch.zeros(length, dtype=torch.long),
-            weights=torch.zeros(length, dtype=torch.float32),
-            num_targets=torch.tensor(1),
-            max_sequences=self._max_sequences,
-            max_seqlen=self._max_seqlen,
-        ).to(self._model.device)
-        if length == self._max_tokens:
-            # Libraries set themselves up at their first call on a stream, which a capture does not allow.
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                run_micro_batch(self._model, inputs, self._loss, capturable=True)
+    def _capture(self, inputs: MicroBatch) -> tuple[torch.cuda.CUDAGraph, MicroBatch, torch.Tensor]:
         graph = torch.cuda.CUDAGraph()
         # The mode is thread_local because another thread may pin memory meanwhile.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            loss = run_micro_batch(self._model, inputs, self._loss, capturable=True)
+            loss = self._step.run(inputs, capturable=True)
         return graph, inputs, loss
+
+
+def can_capture(step: PackedStep) -> bool:
+    """Whether a pass never waits for the GPU. Mamba's layers do, and so do experts on some cards."""
+    if step.decoder.activation_checkpointing or step.max_tokens % GRAPH_LENGTH_MULTIPLE:
+        return False  # It has run out of memory.
+    batch = _blank(step.max_tokens, step.max_tokens // GRAPH_LENGTH_MULTIPLE, GRAPH_LENGTH_MULTIPLE)
+    batch = batch.to(step.model.device)
+    step.decoder.start_gradients()
+    step.run(batch, capturable=True)  # Tuning a kernel waits too, but only once.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step.run(batch, capturable=True)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    step.model.zero_grad()
+    return not any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught)
+
+
+def _blank(length: int, max_sequences: int, max_seqlen: int) -> MicroBatch:
+    return MicroBatch(
+        input_ids=torch.zeros(length, dtype=torch.long),
+        position_ids=torch.arange(length) % max_seqlen,
+        targets=torch.zeros(length, dtype=torch.long),
+        weights=torch.zeros(length, dtype=torch.float32),
+        attention_mask=torch.ones(length, dtype=torch.bool),
+        num_targets=torch.tensor(1),
+        max_sequences=max_sequences,
+        max_seqlen=max_seqlen,
+    )

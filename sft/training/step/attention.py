@@ -1,0 +1,171 @@
+"""Causal attention within each sequence of a packed micro-batch, as an attention function for transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from sft.model.forward import without_cudnn
+
+ATTENTION = "sft_packed"
+"""transformers knows no mask function by this name, so it builds no masks."""
+_MIN_CUDNN_TOKENS = 16_384
+"""From this length on, cuDNN's faster attention repays the plan that it builds for each length."""
+_MAX_MASKED_TOKENS = 2048
+"""Up to this length, one mask over all sequences costs less than a call for each, and a CUDA graph can capture it."""
+
+
+def packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    cu_seq_lens_q: Tensor,
+    max_length_q: int,
+    seq_idx: Tensor,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, head, token, head_dim) and gives (1, token, head, head_dim). `s_aux` holds each head's sink."""
+    if attention_mask is not None:
+        raise NotImplementedError("the model brings its own attention mask")
+    head_dim = query.shape[-1]
+    scale = head_dim**-0.5 if scaling is None else scaling
+    query, key = query.to(value.dtype), key.to(value.dtype)  # Some models rotate them in float32.
+    suits_flash = value.is_cuda and value.dtype == torch.bfloat16 and not softcap
+    suits_flash &= head_dim <= 256 and head_dim % 8 == 0 and value.shape[-1] == head_dim
+    is_plain = not sliding_window and s_aux is None
+    if not suits_flash or (is_plain and max_length_q >= _MIN_CUDNN_TOKENS and max_length_q == query.shape[2]):
+        output = _masked_attention(query, key, value, seq_idx[0], cu_seq_lens_q, scale, sliding_window, softcap, s_aux)
+        return output.transpose(1, 2).contiguous(), None
+    query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
+    return _flash(query, key, value, s_aux, cu_seq_lens_q, max_length_q, scale, sliding_window)[0][None], None
+
+
+AttentionInterface.register(ATTENTION, packed_attention)
+
+
+# torch.nn.attention.varlen wraps the same kernels, without sinks and with arguments that differ between versions.
+@torch.library.custom_op("sft::flash_attention", mutates_args=())
+def _flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    scale: float,
+    window: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The output as (token, head, head_dim), and the log of the softmax's denominator as (head, token)."""
+    output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
+        *(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, 0.0, True, False),
+        **_flash_options(scale, window),
+    )
+    if sinks is None:
+        return output, logsumexp
+    # A sink only adds to the denominator. Given these two, the backward kernel is right as it is.
+    with_sinks = torch.logaddexp(logsumexp, sinks[:, None].float())
+    return output.mul_((logsumexp - with_sinks).exp().T[..., None]), with_sinks
+
+
+@torch.library.custom_op("sft::flash_attention_backward", mutates_args=())
+def _flash_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    scale: float,
+    window: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    no_dropout_state = query.new_empty(2, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(
+        *(gradient, query, key, value, output, logsumexp, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, 0.0, True),
+        *(no_dropout_state, no_dropout_state),
+        **_flash_options(scale, window),
+    )
+
+
+@_flash.register_fake
+def _flash_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(query), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+
+
+@_flash_backward.register_fake
+def _flash_backward_shapes(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+
+
+def _flash_options(scale: float, window: int | None) -> dict[str, Any]:
+    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+
+
+def _save_for_flash_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.options = inputs[5:]
+
+
+def _flash_gradients(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, sinks, cu_seqlens, output, logsumexp = ctx.saved_tensors
+    gradients = _flash_backward(gradient.contiguous(), query, key, value, output, logsumexp, cu_seqlens, *ctx.options)
+    of_sinks = None
+    if ctx.needs_input_grad[3]:
+        share = (sinks[:, None].float() - logsumexp).exp()
+        of_sinks = -(share * (gradient.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
+    return *gradients, of_sinks, None, None, None, None
+
+
+_flash.register_autograd(_flash_gradients, setup_context=_save_for_flash_gradients)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, sequence_ids: Tensor, cu_seqlens: Tensor, *options: Any
+) -> Tensor:
+    """For what FlashAttention does not take: a CPU, float32, a soft cap, or heads of more than 256."""
+    if len(sequence_ids) <= _MAX_MASKED_TOKENS:
+        return _attend(query, key, value, sequence_ids, *options)
+    lengths = [length for length in cu_seqlens.diff().tolist() if length]
+    sequences = zip(query.split(lengths, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True)
+    return torch.cat([_attend(*sequence, None, *options) for sequence in sequences], 2)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequence_ids: Tensor | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Without `sequence_ids`, the tokens are one sequence."""
+    tokens, mask = query.shape[2], None
+    needs_scores = bool(softcap) or sinks is not None
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    if sequence_ids is not None or needs_scores or tokens > (window or tokens):
+        mask = torch.ones(tokens, tokens, dtype=torch.bool, device=query.device).tril().triu(1 - (window or tokens))
+        if sequence_ids is not None:
+            mask &= sequence_ids[:, None] == sequence_ids
+    elif tokens >= _MIN_CUDNN_TOKENS:
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    if mask is None or not needs_scores:
+        with without_cudnn():
+            return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+    scores = (query @ key.mT).float() * scale
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[None, :, None, None].expand(-1, -1, tokens, 1)], -1)
+    return scores.softmax(-1)[..., :tokens].to(value.dtype) @ value

@@ -1,0 +1,124 @@
+"""A mixture's experts on a GPU, as an experts function for transformers.
+
+On a few rows, each expert sees few tokens, and the time goes into moving its weights and their gradient. So that
+gradient is written straight to `weight.grad`, which therefore need not be zeroed either.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+from transformers.integrations.moe import ExpertsInterface
+
+EXPERTS = "sft_grouped_mm"
+_BLOCK = 128
+_TOKENS_BLOCK = 32
+
+
+def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """A weight's gradient is added to `weight.grad` if `module.has_gradient`, a tensor, and otherwise replaces it."""
+    tokens, top_k = top_k_index.shape
+    expert_ids, order = top_k_index.flatten().sort(stable=True)
+    every_id = torch.arange(module.num_experts, device=hidden.device)
+    ends = torch.searchsorted(expert_ids, every_id, right=True, out_int32=True)
+
+    def project(inputs: Tensor, name: str) -> Tensor:
+        weight = getattr(module, name)
+        inputs = inputs.to(weight.dtype)
+        if isinstance(weight, torch.nn.Parameter) and weight.requires_grad:
+            pair = [tensor if module.is_transposed else tensor.mT for tensor in (weight.detach(), weight.grad)]
+            output = _grouped_linear(inputs, *pair, ends, module.has_gradient)
+        else:
+            output = grouped_mm(inputs, weight if module.is_transposed else weight.mT, offs=ends)
+        if not module.has_bias:
+            return output
+        # As a product, since the gradient of a lookup adds up in bf16 and in any order.
+        return output + (expert_ids[:, None] == every_id).to(output.dtype) @ getattr(module, f"{name}_bias")
+
+    inverse = _scatter(torch.arange(len(order), device=order.device), order)
+    by_expert = _scatter(hidden.repeat_interleave(top_k, 0), inverse)
+    if module.has_gate:
+        activated = module._apply_gate(project(by_expert, "gate_up_proj"))
+    else:
+        activated = module.act_fn(project(by_expert, "up_proj"))
+    by_token = _scatter(project(activated, "down_proj"), order).unflatten(0, (tokens, top_k))
+    return (by_token * top_k_weights[..., None]).sum(1).to(hidden.dtype)
+
+
+ExpertsInterface.register(EXPERTS, grouped_experts)
+
+
+def _scatter(rows: Tensor, places: Tensor) -> Tensor:
+    """A permutation. The gradient of a scatter is a gather, where that of a gather needs atomic additions."""
+    return torch.empty_like(rows).index_put((places,), rows)
+
+
+@torch.library.custom_op("sft::grouped_linear", mutates_args=())
+def _grouped_linear(
+    inputs: Tensor, weight: Tensor, weight_gradient: Tensor, ends: Tensor, has_gradient: Tensor
+) -> Tensor:
+    """`weight` is (expert, in, out). `ends` says where each expert's rows of `inputs` end."""
+    return grouped_mm(inputs, weight, offs=ends)
+
+
+@_grouped_linear.register_fake
+def _grouped_linear_shape(inputs: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
+    return inputs.new_empty(inputs.shape[0], weight.shape[2])
+
+
+@torch.library.custom_op("sft::write_experts_gradient", mutates_args=("weight_gradient",))
+def _write_gradient(
+    weight_gradient: Tensor, inputs: Tensor, output_gradient: Tensor, ends: Tensor, has_gradient: Tensor
+) -> None:
+    left, right = inputs.contiguous(), output_gradient.contiguous()
+    if not weight_gradient.is_contiguous():
+        weight_gradient, left, right = weight_gradient.mT, right, left
+    experts, rows, columns = weight_gradient.shape
+    grid = triton.cdiv(columns, _BLOCK), triton.cdiv(rows, _BLOCK), experts
+    _outer_products[grid](weight_gradient, left, right, ends, has_gradient, rows, columns, _BLOCK, _TOKENS_BLOCK)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _outer_products(
+    result: Any,
+    left: Any,
+    right: Any,
+    ends: Any,
+    accumulate: Any,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOKENS_BLOCK: tl.constexpr,
+) -> None:
+    """One tile of `left.T @ right` over one expert's tokens."""
+    expert = tl.program_id(2)
+    row, column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    begin, end = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(begin, end, TOKENS_BLOCK):
+        token = (start + tl.arange(0, TOKENS_BLOCK)).to(tl.int64)[:, None]
+        lefts = tl.load(left + token * ROWS + row[None, :], (token < end) & (row[None, :] < ROWS), 0.0)
+        rights = tl.load(right + token * COLUMNS + column[None, :], (token < end) & (column[None, :] < COLUMNS), 0.0)
+        total = tl.dot(tl.trans(lefts), rights, total)
+    tile = result + (expert.to(tl.int64) * ROWS + row[:, None]) * COLUMNS + column[None, :]
+    inside = (row[:, None] < ROWS) & (column[None, :] < COLUMNS)
+    if tl.load(accumulate):
+        total += tl.load(tile, inside, 0.0).to(tl.float32)
+    tl.store(tile, total.to(result.dtype.element_ty), inside)
+
+
+def _save_for_gradients(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1], inputs[3])
+    ctx.weight_gradient, ctx.has_gradient = inputs[2], inputs[4]
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    inputs, weight, ends = ctx.saved_tensors
+    _write_gradient(ctx.weight_gradient, inputs, gradient, ends, ctx.has_gradient)
+    return grouped_mm(gradient.contiguous(), weight.mT, offs=ends), None, None, None, None
+
+
+_grouped_linear.register_autograd(_gradients, setup_context=_save_for_gradients)

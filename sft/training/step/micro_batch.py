@@ -1,0 +1,75 @@
+"""A batch's sequences, packed end to end into as few micro-batches as fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sft.training.objectives import Example
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Each tensor has one entry a token, but for `num_targets`."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    targets: Tensor
+    """The next token."""
+    weights: Tensor
+    """The weight of predicting it."""
+    attention_mask: Tensor
+    """False for padding."""
+    num_targets: Tensor
+    """In the whole optimizer step."""
+    max_sequences: int
+    """No fewer than it holds. Its padding counts as a sequence."""
+    max_seqlen: int
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.input_ids, self.position_ids, self.targets, self.weights, self.attention_mask, self.num_targets
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        tensors = (tensor.to(device) for tensor in self.tensors())
+        return MicroBatch(*tensors, self.max_sequences, self.max_seqlen)  # type: ignore[arg-type,call-arg]
+
+
+def pack(sequences: Sequence[Example], num_targets: int, max_tokens: int, multiple: int = 1) -> list[MicroBatch]:
+    """Each is padded to a `multiple`. A sequence that is longer than `max_tokens` gets a micro-batch of its own."""
+    groups: list[list[Example]] = []
+    room = 0
+    for sequence in sequences:
+        if len(sequence.input_ids) > room:
+            groups.append([])
+            room = max_tokens
+        groups[-1].append(sequence)
+        room -= len(sequence.input_ids)
+    return [_concatenate(group, max(num_targets, 1), multiple) for group in groups]
+
+
+def _concatenate(sequences: list[Example], num_targets: int, multiple: int) -> MicroBatch:
+    length = sum(len(sequence.input_ids) for sequence in sequences)
+    if padding := -length % multiple:
+        sequences = [*sequences, Example([0] * padding, [0.0] * padding)]
+    input_ids: list[int] = []
+    position_ids: list[int] = []
+    weights: list[float] = []
+    for sequence in sequences:
+        input_ids += sequence.input_ids
+        position_ids += range(len(sequence.input_ids))
+        weights += [*sequence.weights[1:], 0.0]  # A sequence's last token predicts nothing.
+    tokens = torch.tensor(input_ids)
+    return MicroBatch(
+        input_ids=tokens,
+        position_ids=torch.tensor(position_ids),
+        targets=tokens.roll(-1),
+        weights=torch.tensor(weights, dtype=torch.float32),
+        attention_mask=torch.arange(len(tokens)) < length,
+        num_targets=torch.tensor(num_targets),
+        max_sequences=len(sequences),
+        max_seqlen=max(position_ids) + 1,
+    )
