@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from contextlib import closing
 
 import pytest
 
@@ -40,6 +41,15 @@ def mock_vllm(tmp_path, monkeypatch):
     control = MockControl(tmp_path / "mock")
     monkeypatch.setenv("PATH", f"{control.folder}{os.pathsep}{os.environ['PATH']}")
     return control
+
+
+@pytest.fixture
+def fake_docker(monkeypatch):
+    from tests.support.fake_docker import FakeDocker
+
+    with closing(FakeDocker()) as fake:
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{fake.socket}")
+        yield fake
 
 
 @pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.vllm)])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from sft.doctor.gpu_memory import check_gpu_memory
 from sft.doctor.hardware import (
     Requirement,
     check_bitsandbytes,
@@ -17,8 +18,9 @@ from sft.doctor.hardware import (
     uses_bitsandbytes,
 )
 from sft.doctor.result import CheckResult
-from sft.doctor.services import check_engine, check_image, check_token, check_upload
+from sft.doctor.services import check_engine, check_image, check_token, check_upload, check_vllm_kernels
 from sft.engine.launch.docker.launcher import DockerLauncher
+from sft.engine.launch.driver import driver_cuda
 from sft.errors import InputError
 from sft.model.footprint import Footprint
 from sft.model.info import ModelInfo, load_model_info
@@ -89,13 +91,14 @@ def run_checks(settings: Settings) -> Iterator[CheckResult]:
     except InputError as error:
         yield CheckResult("failure", "GPU", str(error))
     yield from _quick_checks(settings, sizes, optimizer_name(settings))
-    yield from check_engine(settings, settings.run_path)
+    yield from check_engine(settings, settings.run_path, sizes.exported if sizes else None)
 
 
 def check_before_training(job: TrainJob, local_world_size: int) -> None:
     """Call with the run folder locked, before the weights load. The first failure is an `InputError`."""
     sizes = Sizes.given(job.footprint, job.info, job.plan.offloaded_bytes * local_world_size)
     _raise_or_warn(_quick_checks(job.inputs.settings, sizes, job.optimizer))
+    _raise_or_warn(check_vllm_kernels(job.launcher))
     if isinstance(job.launcher, DockerLauncher):
         job.launcher.prepare(job.inputs.run.shared_dir)
         _raise_or_warn(check_image(job.launcher))
@@ -109,6 +112,9 @@ def disk_needed(job: TrainJob) -> int:
 def _quick_checks(settings: Settings, sizes: Sizes | None, optimizer: str) -> Iterator[CheckResult]:
     on_gpu = torch.cuda.is_available()
     yield from check_gpu(required=settings.engine != "transformers")
+    if on_gpu:
+        sleeps = settings.engine != "transformers" and not settings.engine_is_remote and settings.swap != "cold"
+        yield from check_gpu_memory(torch.cuda.get_device_name(), driver_cuda(), uses_sleep_mode=sleeps)
     if settings.qlora or uses_bitsandbytes(optimizer):
         yield check_bitsandbytes("cuda" if on_gpu else "cpu", in_subprocess=on_gpu)
     yield check_disk(settings.run_path, sizes.disk(settings.keep_checkpoints) if sizes else None)

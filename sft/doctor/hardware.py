@@ -20,6 +20,8 @@ from sft.errors import one_line
 from sft.log import format_bytes
 from sft.sampling.host_memory import memory_limit
 
+_BLACKWELL = (10, 0)
+
 
 @dataclass(frozen=True)
 class Requirement:
@@ -65,16 +67,15 @@ def explain_missing_gpu(driver: CudaVersion | None, torch_cuda: CudaVersion | No
 def check_capability(name: str, capability: tuple[int, int], architectures: Sequence[str]) -> CheckResult:
     gpu = f"{name} has compute capability {show(capability)}"
     if architectures and not any(_runs_on(architecture, capability) for architecture in architectures):
-        return failure(
-            "GPU",
-            f"{gpu}, and this torch has kernels only for {', '.join(architectures)}.",
-            "Install a torch that has them; for the image, that is the build argument TORCH_INDEX.",
-        )
+        remedy = "Install a torch that has them; for the image, that is the build argument TORCH_INDEX."
+        if capability >= _BLACKWELL:
+            remedy = "Install a torch built for CUDA 13, or build the image with BUILD_FLAGS='--build-arg CUDA=cu130'."
+        return failure("GPU", f"{gpu}, and this torch has kernels only for {', '.join(architectures)}.", remedy)
     if capability < (8, 0):
         return warning(
             "GPU",
             f"{gpu} and so no bf16. Training and vLLM use float32, since float16 overflows in many models.",
-            "That doubles the memory: use --lora if it runs out, and --engine transformers if vLLM refuses this GPU.",
+            "That doubles the memory: use --lora if it runs out.",
         )
     return ok("GPU", f"{gpu}, so training and vLLM use bf16.")
 

@@ -4,27 +4,34 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from huggingface_hub import constants, get_token
 
 from sft.doctor.hardware import nearest_existing
 from sft.doctor.result import CheckResult, failure, ok, warning
+from sft.doctor.weight_sync import check_ipc
 from sft.engine.launch.choice import choose_launcher
 from sft.engine.launch.docker.daemon import socket_path
 from sft.engine.launch.docker.host import in_container
 from sft.engine.launch.docker.launcher import STOCK_IMAGES, DockerLauncher
 from sft.engine.launch.docker.spec import image_environment, mount_shared_dir
 from sft.engine.launch.driver import CudaVersion, driver_cuda, parse_cuda, show
+from sft.engine.launch.process import ProcessLauncher
+from sft.engine.launch.server import Launcher
 from sft.errors import InputError, one_line
 from sft.export.hub.repository import HubUnreachableError, Repository, identify
 from sft.settings import EngineSettings
 
+_VLLM_OLDEST_GPU = (7, 5)
 
-def check_engine(settings: EngineSettings, folder: Path) -> Iterator[CheckResult]:
+
+def check_engine(settings: EngineSettings, folder: Path, weight_bytes: int | None) -> Iterator[CheckResult]:
     """Pulls no image, and leaves no file in or near the run's `folder`."""
     try:
         launcher = choose_launcher(settings)
+        yield from check_vllm_kernels(launcher)
         if isinstance(launcher, DockerLauncher):
-            yield from _check_docker(launcher, folder)
+            yield from _check_docker(launcher, folder, weight_bytes)
             return
         if settings.engine_is_url:
             yield ok("engine", f"vLLM is to answer at {settings.engine}. `train` checks that server; this does not.")
@@ -39,17 +46,26 @@ def check_engine(settings: EngineSettings, folder: Path) -> Iterator[CheckResult
         yield CheckResult("failure", "engine", str(error))
 
 
-def _check_docker(launcher: DockerLauncher, folder: Path) -> Iterator[CheckResult]:
+def _check_docker(launcher: DockerLauncher, folder: Path, weight_bytes: int | None) -> Iterator[CheckResult]:
     container = launcher.host.info
     where = f"in the container {container['Name'].lstrip('/')}" if container else "on its host"
     yield ok("socket", f"Docker answers at {socket_path()}, and sft runs {where}.")
     yield from check_image(launcher)
-    if launcher.host.shm_config():
-        yield ok("shared memory", "vLLM's container gets the trainer's /dev/shm, which CUDA IPC needs.")
-    else:
-        message = "vLLM's container cannot share the trainer's /dev/shm, so weights go through files."
-        yield warning("shared memory", message, "Add `--ipc host` to `docker run`.")
-    yield _check_volume(launcher, folder)
+    yield from _try_sibling(launcher, folder, weight_bytes)
+
+
+def check_vllm_kernels(launcher: Launcher | None) -> Iterator[CheckResult]:
+    """It is a failure only for a stock image. Any other vLLM may have been built for this GPU."""
+    if not (isinstance(launcher, DockerLauncher | ProcessLauncher) and torch.cuda.is_available()):
+        return
+    if (capability := torch.cuda.get_device_capability()) < _VLLM_OLDEST_GPU:
+        is_stock = isinstance(launcher, DockerLauncher) and launcher.image in STOCK_IMAGES.values()
+        yield (failure if is_stock else warning)(
+            "vLLM",
+            f"{torch.cuda.get_device_name()} has compute capability {show(capability)}, and vLLM's published builds "
+            f"have no kernels below {show(_VLLM_OLDEST_GPU)}.",
+            "Use --engine transformers, or give --engine the URL of a vLLM on another machine.",
+        )
 
 
 def check_image(launcher: DockerLauncher) -> Iterator[CheckResult]:
@@ -72,18 +88,21 @@ def check_image_driver(driver: CudaVersion, image: str, image_cuda: CudaVersion)
     return ok("driver", message)
 
 
-def _check_volume(launcher: DockerLauncher, folder: Path) -> CheckResult:
+def _try_sibling(launcher: DockerLauncher, folder: Path, weight_bytes: int | None) -> Iterator[CheckResult]:
     mount_shared_dir(launcher.host, folder / "exchange")  # This raises if the folder is on no volume.
     if launcher.inspect_image() is None:
-        message = f"{launcher.image} is not here yet, so the volume was not tried with it."
-        return warning("volume", message, f"Training pulls it and tries; to try now, `docker pull {launcher.image}`.")
+        message = f"{launcher.image} is not here yet, so neither the volume nor CUDA IPC was tried with it."
+        yield warning("volume", message, f"Training pulls it and tries; to try now, `docker pull {launcher.image}`.")
+        return
     existing = nearest_existing(folder)
     try:
         with tempfile.TemporaryDirectory(prefix=".sft-doctor-", dir=existing) as shared_dir:
-            launcher.prepare(Path(shared_dir))
+            spec = launcher.prepare(Path(shared_dir))
+            yield ok("volume", f"A container of {launcher.image} shares files, locks and sockets in {existing}.")
+            if torch.cuda.is_available():
+                yield check_ipc(spec, torch.device("cuda"), weight_bytes)
     except OSError as error:
         raise InputError(f"Cannot try the volume in {existing} ({one_line(error)}). Change --output_dir.") from error
-    return ok("volume", f"A container of {launcher.image} shares files, locks and sockets in {existing}.")
 
 
 def check_token() -> CheckResult:

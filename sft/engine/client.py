@@ -2,7 +2,6 @@
 
 import json
 import socket
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 from sft.data.vision import MultiModalPrompt
 from sft.engine.flags import MODEL_NAME
-from sft.engine.transport import BucketHandle, WeightTransport, checksum_of
+from sft.engine.transport import BucketHandle, WeightTransport, checksum_of, trial_weights
 from sft.engine.types import Completion, Request, SamplingParams
 from sft.engine.worker.checksum import Checksum
 from sft.errors import EngineError, InputError, RequestRefused, one_line
@@ -89,7 +88,7 @@ class VllmClient:
 
     def try_transport(self, transport: WeightTransport, device: torch.device) -> str | None:
         """Send a real tensor to every worker. Returns why it did not arrive, or None if it did."""
-        trial = [{"probe": torch.arange(1 << 16, device=device) * (time.time_ns() % 1_000_003)}]
+        trial = trial_weights(device)
         try:
             replies = [reply for handle in transport(trial) for reply in self.call_workers("probe", parcel=handle)]
         except RuntimeError as error:

@@ -1,5 +1,6 @@
 """How weights reach vLLM's workers: by CUDA IPC, by NCCL or as files."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -34,6 +35,11 @@ def checksum_of(weights: Iterable[Bucket]) -> str:
     for _ in with_checksum(weights, checksum):
         pass
     return checksum.hexdigest()
+
+
+def trial_weights(device: torch.device) -> list[Bucket]:
+    """One small tensor that differs each time, so that no stale copy can pass for it."""
+    return [{"probe": torch.arange(1 << 16, device=device) * (time.time_ns() % 1_000_003)}]
 
 
 def send_ipc(weights: Iterable[Bucket], cleanup: ExitStack) -> Iterator[BucketHandle]:

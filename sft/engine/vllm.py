@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -33,15 +34,19 @@ _BEFORE_VALIDATION_CAUSE = re.compile(r"\d+ validation errors? for \w+\n.*?(Valu
 """vLLM checks its config with pydantic, which puts the cause on the next line."""
 
 
+def copy_extension(shared_dir: Path) -> None:
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(worker.__file__).parent, shared_dir / "sft_inside", ignore=ignored, dirs_exist_ok=True)
+
+
 class VllmServer:
     """One run of `vllm serve`. The constructor launches it and does not wait."""
 
     def __init__(self, launcher: Launcher, spec: ServerSpec, stall_timeout: float) -> None:
         self.spec = spec
         self.uses_ipc = False
-        extension = Path(worker.__file__).parent
-        ignored = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(extension, spec.shared_dir / "sft_inside", ignore=ignored, dirs_exist_ok=True)
+        self._has_timed_files = False
+        copy_extension(spec.shared_dir)
         spec.log.parent.mkdir(parents=True, exist_ok=True)
         spec.log.touch()
         self._skip_log()
@@ -66,23 +71,27 @@ class VllmServer:
 
     def try_ipc(self) -> str | None:
         """Sync weights by CUDA IPC from now on, if a trial tensor arrives that way. Returns why it does not."""
-        if self.process.ipc_unsupported_reason:
-            return self.process.ipc_unsupported_reason
         if not self.spec.gpus:
             return "there is no GPU"
         with ExitStack() as cleanup:
             reason = self.client.try_transport(partial(transport.send_ipc, cleanup=cleanup), torch.device("cuda"))
         self.uses_ipc = not reason
         self._skip_log()
-        return reason
+        return reason and ". ".join(filter(None, [reason, self.process.ipc_remedy]))
 
     def update_weights(self, buckets: Iterable[Bucket]) -> str:
         sent = Checksum()
         buckets = transport.with_checksum(buckets, sent)
-        with ExitStack() as cleanup:
-            if self.uses_ipc:
+        if self.uses_ipc:
+            with ExitStack() as cleanup:
                 return self.client.load_weights(transport.send_ipc(buckets, cleanup), sent)
-            return self.client.load_weights(transport.send_files(buckets, self.spec.shared_dir), sent)
+        start = time.perf_counter()
+        checksum = self.client.load_weights(transport.send_files(buckets, self.spec.shared_dir), sent)
+        if self.spec.gpus and not self._has_timed_files:
+            self._has_timed_files = True
+            seconds = time.perf_counter() - start
+            logger.info("The weights took %.1f s through files. Every evaluation will take that time too.", seconds)
+        return checksum
 
     def stop(self) -> None:
         self.process.stop()

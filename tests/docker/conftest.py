@@ -6,7 +6,6 @@ import pytest
 
 from tests.support import images, tiny
 from tests.support.docker_host import DockerHost
-from tests.support.fake_docker import FakeDocker
 from tests.support.mock_control import eventually
 
 
@@ -40,10 +39,3 @@ def workspace(model_dir, tmp_path):
     shutil.copytree(model_dir, folder / "tiny")
     tiny.write_dataset(folder / "colours.json")
     return folder
-
-
-@pytest.fixture
-def fake_docker(monkeypatch):
-    with closing(FakeDocker()) as fake:
-        monkeypatch.setenv("DOCKER_HOST", f"unix://{fake.socket}")
-        yield fake

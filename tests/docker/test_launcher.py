@@ -45,7 +45,7 @@ def test_a_run_whose_folder_has_another_name_on_the_host(fake_docker, inside, mo
     assert probe["HostConfig"]["Mounts"] == engine["HostConfig"]["Mounts"]
     assert engine["HostConfig"]["Mounts"][0]["Source"] == str(tmp_path / "on-the-host/run/.exchange")
     assert "docker.sock" not in json.dumps(engine)
-    assert "add `--ipc host` to `docker run`" in caplog.text
+    assert "through files, not by CUDA IPC: there is no GPU" in caplog.text
     assert not fake_docker.containers and not mock_vllm.survivors()
 
 
@@ -157,3 +157,15 @@ def test_replicas_get_their_own_containers_folders_and_gpus(fake_docker, tmp_pat
         (str(tmp_path / "replica-0"), ["GPU-of-0", "GPU-of-1"]),
         (str(tmp_path / "replica-1"), ["GPU-of-2", "GPU-of-3"]),
     ]
+
+
+@pytest.mark.parametrize(("ipc", "remedy"), [("private", "Add `--ipc host`"), ("host", "For CUDA IPC, run vLLM")])
+def test_cuda_ipc_is_tried_whatever_the_containers_share(fake_docker, inside, tmp_path, monkeypatch, ipc, remedy):
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda number: SimpleNamespace(uuid="0"))
+    inside(bind(tmp_path, tmp_path), ipc=ipc)
+    server = VllmServer(DockerLauncher(IMAGE), ServerSpec(tmp_path, [], tmp_path / "log", [0]), stall_timeout=1)
+    server.stop()
+    server.client.try_transport = lambda transport, device: None
+    assert (server.try_ipc(), server.uses_ipc) == (None, True)
+    server.client.try_transport = lambda transport, device: "the handle is invalid"
+    assert server.try_ipc().startswith(f"the handle is invalid. {remedy}") and not server.uses_ipc

@@ -32,7 +32,7 @@ def test_a_run_on_nested_bind_mounts_gives_the_predictions_of_transformers(host,
     status, output = host.finish(host.start(*mounts, arguments=train_flags(output="results/deep/run")))
     assert status == 0, output
     assert not host.siblings()
-    assert "add `--ipc host` to `docker run`" in output
+    assert "Weights go through files" in output
     run = out / "deep/run"
     reference = job(engine="transformers")["output_dir"]
     for step in (0, 2, 4):
@@ -59,12 +59,14 @@ def test_make_train_runs_as_a_user_whom_the_image_does_not_know(host, workspace,
     }
     command = ["make", "-f", ROOT / "Makefile", "train", *map("=".join, variables.items())]
     environment = os.environ | {"HF_TOKEN": "hf_not_real", "HF_HUB_CACHE": str(tmp_path / "models")}
+    environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    (tmp_path / "cache/sft-kernels").mkdir(parents=True)  # make runs as root here, and the container does not.
+    chown_tree(tmp_path / "cache", USER)
     made = subprocess.run(command, cwd=workspace, env=environment, capture_output=True, text=True)
     assert made.returncode == 0, made.stderr
     assert tiny.evaluation(workspace / "run", 4)["metrics"] == {"final": 0.5, "uid": USER, "token": 11}
     assert read_record(workspace / "run")["settings"]["system"] == "It's $HOME."
     assert "hf_not_real" not in made.stdout + made.stderr
-    assert "add `--ipc host`" not in made.stderr
     assert owners(workspace) == {USER}
     assert not host.siblings()
 
@@ -98,7 +100,6 @@ def test_doctor_reports_on_the_container_that_it_runs_in(host, workspace):
     assert "sft runs in the container patient" in output
     assert "limited to 1.5 GiB" in output
     assert "shares files, locks and sockets in /workspace" in output
-    assert "Add `--ipc host`" in output
     assert {path.name for path in workspace.iterdir()} == {"tiny", "colours.json"}
 
 

@@ -56,7 +56,7 @@ def test_it_tries_the_volume_with_an_image_that_is_here_and_pulls_none(doctor, m
         fake.images[IMAGE] = image(environment=["CUDA_VERSION=13.0.1"])
         status, results = doctor("--vllm_image", IMAGE)
         assert status == 1
-        assert {"ok socket", "failure driver", "ok shared memory", "ok volume"} <= results.keys()
+        assert {"ok socket", "failure driver", "ok volume"} <= results.keys()
         assert "docker pull example/other" in doctor("--vllm_image", "example/other")[1]["warning volume"]
         assert not fake.pulls and not fake.containers
 

@@ -47,7 +47,7 @@ def test_a_gpu_that_torch_cannot_see_is_explained(driver, torch_cuda, required, 
         ((8, 9), KERNELS, "ok", "use bf16"),
         ((7, 5), KERNELS, "warning", "use float32"),
         ((6, 1), KERNELS, "failure", "TORCH_INDEX"),
-        ((12, 0), KERNELS, "failure", "TORCH_INDEX"),
+        ((12, 0), KERNELS, "failure", "CUDA=cu130"),
         ((12, 0), ["sm_90a", "compute_100"], "ok", "use bf16"),
     ],
 )

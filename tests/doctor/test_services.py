@@ -3,8 +3,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from sft.doctor.services import check_image_driver, check_token
+from sft.doctor.services import check_image_driver, check_token, check_vllm_kernels
+from sft.engine.launch.docker.launcher import DockerLauncher
 from sft.engine.launch.driver import parse_cuda
+from sft.engine.launch.process import ProcessLauncher
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -51,3 +53,17 @@ def test_the_token_is_checked_and_never_shown(hub, monkeypatch, token, level, ex
 )
 def test_the_driver_is_compared_with_the_images_cuda(driver, image, level):
     assert check_image_driver(driver, "example/vllm", parse_cuda(image)).level == level
+
+
+def test_a_card_that_vllm_has_no_kernels_for_fails_only_where_the_build_is_known(fake_docker, mock_vllm, monkeypatch):
+    def levels(capability):
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda: capability)
+        return [[result.level for result in check_vllm_kernels(launcher)] for launcher in launchers]
+
+    monkeypatch.setattr("sft.engine.launch.docker.launcher.driver_cuda", lambda: (12, 6))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "Tesla V100")
+    launchers = [DockerLauncher(None), DockerLauncher("example/own:1"), ProcessLauncher(), None]
+    assert levels((7, 5)) == [[], [], [], []]
+    assert levels((7, 0)) == [["failure"], ["warning"], ["warning"], []]
+    assert "--engine transformers" in next(check_vllm_kernels(launchers[0])).text

@@ -28,7 +28,7 @@ _PER_PROCESS_VARIABLES = re.compile(
 
 
 class ChildProcess:
-    ipc_unsupported_reason: str | None = None
+    ipc_remedy: str | None = None
 
     def __init__(
         self, name: str, command: Sequence[str], socket_flag: str, environment: Mapping[str, str], log: IO[bytes]

@@ -52,8 +52,8 @@ class ServerSpec:
 
 class Server(Protocol):
     socket: Path
-    ipc_unsupported_reason: str | None
-    """Why CUDA IPC cannot reach this server, with the remedy, where that is known without trying."""
+    ipc_remedy: str | None
+    """What to change if CUDA IPC turns out not to reach this server."""
 
     def ended(self, wait: float) -> int | None:
         """The exit status, if the server has ended or does so within `wait` seconds."""

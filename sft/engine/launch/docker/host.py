@@ -66,7 +66,7 @@ class HostContainer:
         return Mount(config, Path(target, _volume_subpath(self.info, innermost["Destination"]), relative))
 
     def shm_config(self) -> dict[str, Any] | None:
-        """The host config that gives a sibling our /dev/shm, which CUDA IPC needs. None if it cannot be shared."""
+        """The host config that gives a sibling our /dev/shm, which CUDA IPC may need. None if it cannot be shared."""
         if self.info is None:
             return {"ipc_mode": "host"}
         if any(entry["Destination"] == "/dev/shm" for entry in self.info["Mounts"]):
@@ -76,6 +76,11 @@ class HostContainer:
         if mode == "shareable":
             return {"ipc_mode": f"container:{self.info['Id']}"}
         return {"ipc_mode": mode} if mode == "host" or mode.startswith("container:") else None
+
+    def ipc_remedy(self) -> str:
+        """For when CUDA IPC has failed. Some drivers need a shared PID namespace too, which a sibling never gets."""
+        beside = "run vLLM beside the trainer with --engine process"
+        return f"For CUDA IPC, {beside}" if self.shm_config() else f"Add `--ipc host` to `docker run`, or {beside}"
 
     def user(self) -> str:
         """A sibling runs as our user, so that it can enter the socket's folder and leaves only files that we own."""

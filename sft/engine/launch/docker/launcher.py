@@ -24,7 +24,6 @@ STOCK_IMAGES = {
 """By the CUDA version that each is built with, newest first. `make lock` appends their digests."""
 ARCHITECTURES = ("amd64", "arm64")
 """Each stock tag is a multi-platform image with both of these."""
-_NO_SHARED_MEMORY = "the two containers share no memory; add `--ipc host` to `docker run` to make it fast"
 
 
 def choose_stock_image(driver: CudaVersion | None, architecture: str) -> str:
@@ -85,7 +84,7 @@ class DockerLauncher:
 
 class DockerServer:
     def __init__(self, container_spec: ContainerSpec, spec: ServerSpec) -> None:
-        self.ipc_unsupported_reason = None if container_spec.host.shm_config() else _NO_SHARED_MEMORY
+        self.ipc_remedy: str | None = container_spec.host.ipc_remedy()
         with ExitStack() as cleanup:
             self._socket_dir = cleanup.enter_context(closing(SocketDir(spec.shared_dir)))
             self.socket = self._socket_dir.shortcut / SOCKET
@@ -95,7 +94,7 @@ class DockerServer:
             serve = ["vllm", "serve", str(shared_dir / "model"), *spec.flags, "--uds", SOCKET]
             watchdog_script = shared_dir / "sft_inside" / Path(watchdog.__file__).name
             python_args = [str(watchdog_script), working_dir, *serve]
-            gpu_uuids = [_gpu_uuid(index) for index in spec.gpus]
+            gpu_uuids = [gpu_uuid(index) for index in spec.gpus]
             options, host_config = container_spec.build_options("vllm", python_args, gpu_uuids)
             options["working_dir"] = working_dir
             options["environment"] |= spec.environment
@@ -112,7 +111,7 @@ class DockerServer:
         self._socket_dir.close()
 
 
-def _gpu_uuid(index: int) -> str:
+def gpu_uuid(index: int) -> str:
     """A GPU's index here may differ from its index on the Docker host."""
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
