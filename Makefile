@@ -4,11 +4,12 @@ DOCKER ?= docker
 IMAGE ?= sft-trainer
 GPUS ?= all
 SEED ?= 0
+VLLM_VERSION ?= $(shell sed -n 's/^vllm==//p' locks/vllm.txt)
 # A file's tests stay in one process, since they share engines and finished runs.
 PARALLEL ?= --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: help demo test test-slow test-ranks test-faults test-gpu test-browser test-install test-docker test-slurm
-.PHONY: test-export lint bench install-vllm lock build-amd64 build-arm64 build-vllm manifest train
+.PHONY: test-families test-export lint bench install-vllm lock build-amd64 build-arm64 build-vllm manifest train
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -22,6 +23,14 @@ help: ## List these targets
 .venv-vllm/.installed: pyproject.toml locks/vllm.txt
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --quiet --constraint locks/vllm.txt --editable '.[dev,vllm]'
+	touch $@
+
+# Only the Python of vLLM and of torchvision is kept, so it does not matter which torch they were built for.
+.venv-families/%/.installed: tests/families/requirements.txt locks/vllm.txt | .venv/.installed
+	rm -rf $(@D)
+	.venv/bin/pip install --quiet --no-deps --no-compile --target $(@D) vllm==$*
+	.venv/bin/pip install --quiet --no-deps --no-compile --target $(@D) --constraint locks/vllm.txt --requirement $<
+	find $(@D)/vllm $(@D)/torchvision -name '*.so' -delete
 	touch $@
 
 demo: .venv/.installed ## Fine-tune SmolLM2-135M on a small task; needs no GPU
@@ -40,6 +49,9 @@ test-ranks: .venv/.installed ## Train on two CPU ranks, copied and sharded, and 
 
 test-faults: .venv/.installed ## Kill runs 120 times and inject every fault; SEED=N picks other moments
 	SFT_FAULTS='$(SEED)' .venv/bin/pytest $(PARALLEL) -m 'not gpu and not vllm' tests/faults
+
+test-families: .venv/.installed .venv-families/$(VLLM_VERSION)/.installed ## Load each family into vLLM's classes
+	PYTHONPATH=.venv-families/$(VLLM_VERSION) .venv/bin/pytest -p tests.support.vllm_classes -m families tests/families
 
 test-gpu: .venv-vllm/.installed ## Run the engine's contract and the swaps on a GPU with real vLLM
 	PATH="$(CURDIR)/.venv-vllm/bin:$$PATH" .venv-vllm/bin/pytest -m 'gpu or vllm'

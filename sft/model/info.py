@@ -64,7 +64,10 @@ def load_model_info(settings: ModelSettings, revision: str | None = None) -> Mod
         )
         tokenizer_repo = adapter if adapter and adapter.find("tokenizer_config.json") else base
         tokenizer = AutoTokenizer.from_pretrained(
-            tokenizer_repo.name, revision=tokenizer_repo.commit, trust_remote_code=settings.trust_remote_code
+            tokenizer_repo.name,
+            revision=tokenizer_repo.commit,
+            trust_remote_code=settings.trust_remote_code,
+            mistral_format=False,  # vLLM installs mistral-common, whose tokenizers have no chat template.
         )
         if takes_images(config):
             _use_processor_template(tokenizer, tokenizer_repo)

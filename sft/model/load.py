@@ -100,6 +100,8 @@ def meta_model(info: ModelInfo, settings: Settings, dtype: torch.dtype) -> Model
         with torch.device("meta"):
             model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
             return add_adapter(model, settings)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(
             f"{info.base} cannot be trained on text ({one_line(error):.200}). Use a causal language model."

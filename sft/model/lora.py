@@ -12,7 +12,7 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import load_peft_weights, set_peft_model_state_dict
 from peft.utils.other import AuxiliaryTrainingWrapper
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sft.errors import InputError, one_line
 from sft.settings import RecipeSettings
@@ -23,20 +23,33 @@ ReadWeight = Callable[[torch.Tensor], torch.Tensor]
 
 _SECOND_COPY = re.compile(r"\.(modules_to_save|token_adapter)\.")
 """With resized embeddings PEFT also saves the insides of their wrappers, under names that it does not read back."""
+_NOT_ADAPTED = {"llama4": ["router"], "llama4_text": ["router"], "nemotron_h": ["out_proj"]}
+"""By model type. Llama 4's router returns two tensors, and Mamba's kernels bypass the output layer's `forward`."""
 
 
-def lora_config(settings: RecipeSettings) -> LoraConfig | None:
+def lora_config(settings: RecipeSettings, model: PreTrainedConfig) -> LoraConfig | None:
     """None if all weights are trained."""
     if rank := settings.lora or settings.qlora:
-        return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        return LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules="all-linear",
+            exclude_modules=_NOT_ADAPTED.get(model.model_type),
+            task_type="CAUSAL_LM",
+        )
     return None
 
 
 def add_adapter(model: Model, settings: RecipeSettings) -> Model:
     """The model with a new adapter. Without `--lora` or `--qlora`, the model."""
-    if not (config := lora_config(settings)):
+    if not (config := lora_config(settings, model.config)):
         return model
-    return get_peft_model(model, config)
+    adapted = get_peft_model(model, config)
+    if settings.qlora and adapted.active_peft_config.target_parameters:
+        raise InputError(
+            "--qlora cannot train this mixture of experts, because bitsandbytes does not quantize experts. Use --lora."
+        )
+    return adapted
 
 
 def cast_adapter(model: Model, dtype: torch.dtype) -> None:

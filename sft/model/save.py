@@ -49,6 +49,8 @@ def save_config_and_tokenizer(model: Model, renderer: Renderer, folder: Path) ->
 def save_generation_config(model: Model, renderer: Renderer, folder: Path) -> None:
     generation = copy.deepcopy(unwrap_peft(model).generation_config)
     generation.update(eos_token_id=renderer.stop_token_ids, use_cache=True, _from_model_config=False)
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        generation.attn_temperature_tuning = True  # vLLM reads Llama 4's setting here, and not in config.json.
     generation.to_json_file(folder / "generation_config.json")
 
 

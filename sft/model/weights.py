@@ -67,7 +67,15 @@ def _checkpoint_tensors(model: Model, read: ReadWeight) -> Iterator[tuple[str, t
     for _, group in groupby(live, key=lambda item: match[0] if (match := _LAYER.match(item[0])) else ""):
         layer = dict(group)
         saved = revert_weight_conversion(base, dict(layer))
+        if base.config.model_type == "qwen3_vl_moe":
+            saved |= {name: saved[name].mT.contiguous() for name in layer if _is_left_transposed(name, layer, saved)}
         unchanged &= all(layer.get(name) is tensor for name, tensor in saved.items())
         yield from saved.items()
     if unchanged:
         _NEEDS_NO_CONVERSION.add(base)
+
+
+def _is_left_transposed(name: str, live: Bucket, saved: Bucket) -> bool:
+    """transformers transposes Qwen3-VL-MoE's experts on loading, unless they are square, and not back on saving."""
+    shape = live[name].shape
+    return ".mlp.experts." in name and name in saved and saved[name].shape == shape and shape[-1] != shape[-2]

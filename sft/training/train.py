@@ -110,7 +110,7 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> T
         train_dataset=job.training.dataset,
         eval_dataset=job.training.dataset.take(1),  # Trainer insists on one. It is never used.
         processing_class=job.info.tokenizer,
-        peft_config=lora_config(settings),
+        peft_config=lora_config(settings, model.config),
         optimizer_cls_and_kwargs=optimizer_for_trainer(job.optimizer, job.args),
         build=partial(_build_components, job, engine, pinned, dist),
         dist=dist,

@@ -5,9 +5,13 @@ vLLM's GPU kernels accept.
 """
 
 import copy
+import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support import tiny, tiny_vision
 
 VOCAB_SIZE = 512
 WINDOW = 32
@@ -18,6 +22,7 @@ CONTROLS = (
     *("<|image>", "<image|>", "<|video|>", "<|audio|>", "<|audio>", "<audio|>", "<|pad|>", "<|bos|>"),
 )
 _ID = {token: number for number, token in enumerate(("<|eos|>", *CONTROLS))}
+_PLACEHOLDERS = slice(_ID["<|image_pad|>"], _ID["<|pad|>"])
 
 _TEXT = {
     "vocab_size": VOCAB_SIZE,
@@ -171,7 +176,13 @@ _CONFIGS = {
     },
     "olmo3": {"model_type": "olmo3", **_TEXT, **_SLIDING},
     "smollm3": {"model_type": "smollm3", **_TEXT, "no_rope_layers": [1, 0]},
-    "lfm2": {"model_type": "lfm2", **_TEXT, "layer_types": ["conv", "full_attention"], "conv_dim": 128},
+    "lfm2": {
+        "model_type": "lfm2",
+        **_TEXT,
+        "layer_types": ["conv", "full_attention"],
+        "conv_dim": 128,
+        "block_dim": 128,
+    },
     "nemotron_h": {
         "model_type": "nemotron_h",
         **{name: value for name, value in _HEADS.items() if name != "num_hidden_layers"},
@@ -187,6 +198,52 @@ _CONFIGS = {
 }
 FAMILIES = tuple(_CONFIGS)
 VISION_FAMILIES = tuple(name for name, fields in _CONFIGS.items() if "vision_config" in fields)
+
+_QWEN_PROCESSOR = {
+    "processor_class": "Qwen3VLProcessor",
+    "image_processor": {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}
+    | {"size": {"shortest_edge": 4096, "longest_edge": 16_384}},
+    "video_processor": {"video_processor_type": "Qwen3VLVideoProcessor"},
+}
+_GEMMA4_PROCESSOR = {
+    "processor_class": "Gemma4Processor",
+    "image_seq_length": 70,
+    "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70},
+    "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+    "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+}
+_GEMMA4_TOKENS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+_GEMMA4_TOKENS |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+_SQUARE = {"size": {"height": 56, "width": 56}}
+# For each, what the chat template prints for an image, processor_config.json, and the tokenizer's named tokens.
+_PROCESSORS = {
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+        ("<|vision_start|><|image_pad|><|vision_end|>", _QWEN_PROCESSOR, {}),
+    ),
+    **dict.fromkeys(("gemma4", "gemma4_moe"), ("<|image|>", _GEMMA4_PROCESSOR, _GEMMA4_TOKENS)),
+    "gemma3": (
+        "<start_of_image>",
+        {"processor_class": "Gemma3Processor", "image_seq_length": 4}
+        | {"image_processor": {"image_processor_type": "Gemma3ImageProcessor", **_SQUARE}},
+        {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"},
+    ),
+    "llama4": (
+        "<|image|>",
+        {"processor_class": "Llama4Processor"}
+        | {"image_processor": {"image_processor_type": "Llama4ImageProcessor", "max_patches": 4, **_SQUARE}},
+        {},
+    ),
+    "mistral3": (
+        "[IMG]",
+        {"processor_class": "PixtralProcessor", "patch_size": 14, "spatial_merge_size": 2}
+        | {
+            "image_processor": {"image_processor_type": "PixtralImageProcessor", "patch_size": 14}
+            | {"size": {"longest_edge": 112}}
+        },
+        {},
+    ),
+}
 
 
 def family_config(name):
@@ -208,4 +265,32 @@ def family_model(name, dtype=torch.float32, seed=0):
                 tensor.normal_(std=0.05)
             else:
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
+        # transformers would look for the image of such a token in an answer, so none must ever be the likeliest.
+        model.get_output_embeddings().weight[_PLACEHOLDERS] *= 0.1
     return model
+
+
+def save_family(name, folder, model=None):
+    """With a tokenizer and, for a vision family, a processor's files. `model` is one that `family_model` made."""
+    model = model or family_model(name, torch.bfloat16)
+    # In these ways the published checkpoints differ from what transformers writes for a model that it did not load.
+    model.save_pretrained(folder, save_original_format=name != "qwen3_5_moe")
+    weights = load_file(folder / "model.safetensors")
+    if name == "qwen3_vl_moe":
+        weights |= {key: tensor.mT.contiguous() for key, tensor in weights.items() if ".experts." in key}
+    if name == "gemma3":
+        weights = {key.replace("vision_tower.", "vision_tower.vision_model."): t for key, t in weights.items()}
+    save_file({key: t.clone() for key, t in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+
+    template, named = tiny.TEMPLATE, {}
+    if name in VISION_FAMILIES:
+        mark, processor, named = _PROCESSORS[name]
+        parts = "{% for part in message['content'] %}"
+        template = tiny_vision.template(mark).replace(
+            parts, "{% if message['content'] is string %}{{ message['content'] }}{% else %}" + parts
+        )
+        template = template.replace("{% endfor %}<|end|>", "{% endfor %}{% endif %}<|end|>")
+        (folder / "processor_config.json").write_text(json.dumps(processor))
+    special = {"pad_token": "<|pad|>", "bos_token": "<|bos|>", "extra_special_tokens": named}
+    tiny.tokenizer(template, CONTROLS, **special).save_pretrained(folder)
+    return folder

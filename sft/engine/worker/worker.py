@@ -185,10 +185,15 @@ class _WeightUpdate:
         tensors = self._reader.read(handle)
         for name, tensor in tensors.items():
             self._checksum.add(name, tensor)
-        # A layerwise reload holds on to tensors until their layer is complete, maybe past this bucket.
-        weights = [(name, tensor.clone() if self._layerwise else tensor) for name, tensor in tensors.items()]
+        # A layerwise reload holds on to tensors until their layer is complete, maybe past this bucket. And all but one
+        # of gpt-oss's workers zero a bias in place, in memory that they share.
+        weights = [(name, t.clone() if self._layerwise or name.endswith("bias") else t) for name, t in tensors.items()]
         loaded = self._model.load_weights(weights)
-        self._unloaded = set() if loaded is None else self._unloaded - set(loaded)
+        if loaded is None:
+            self._unloaded = set()
+        else:
+            names = set(map(_reported_name, loaded))
+            self._unloaded = {name for name in self._unloaded if _reported_name(name) not in names}
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
@@ -199,7 +204,7 @@ class _WeightUpdate:
             # It builds each layer in fresh memory, where no NaN marks a part that never came.
             for name, module in self._model.named_modules():
                 progress = layerwise.get_layerwise_info(module)
-                if type(module).__name__.endswith("Linear") and progress.can_load() and progress.load_numel:
+                if _counts_exactly(module) and progress.can_load() and progress.load_numel:
                     self._unloaded.add(name)
             layerwise.finalize_layerwise_reload(self._model, self._config)
         floats = self._float_parameters()
@@ -214,6 +219,17 @@ class _WeightUpdate:
         return {name: p.data for name, p in self._model.named_parameters() if p.is_floating_point() and p.numel()}
 
 
+def _reported_name(name: str) -> str:
+    """vLLM 0.26 leaves this module out of the names that `load_weights` returns."""
+    return name.replace(".routed_experts.", ".")
+
+
+def _counts_exactly(module: Any) -> bool:
+    """Whether a layerwise reload that is short of this module's size has missed a tensor, and not only padding."""
+    experts = getattr(module, "w13_weight", None)
+    return type(module).__name__.endswith("Linear") or hasattr(experts, "weight_loader_numel")
+
+
 def _has_nan(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.isnan().any() if tensor.itemsize == 1 else tensor.amax().isnan()  # FP8 has no amax.
 
@@ -221,5 +237,14 @@ def _has_nan(tensor: torch.Tensor) -> torch.Tensor:
 def _is_repacked(module: Any, device: torch.device) -> bool:
     """Whether vLLM derives other tensors from this module's weights after loading, so must do so again."""
     method = getattr(module, "quant_method", None)
-    is_unchanged = method is None or (device.type == "cuda" and type(method).__name__ in _UNQUANTIZED_METHODS)
+    is_plain = type(method).__name__ in _UNQUANTIZED_METHODS or _are_plain_experts(module, method)
+    is_unchanged = method is None or (device.type == "cuda" and is_plain)
     return not is_unchanged or "MLA" in type(module).__name__
+
+
+def _are_plain_experts(module: Any, method: Any) -> bool:
+    """Triton's kernels read unquantized experts as they are loaded. Those of gpt-oss load in no other way."""
+    if getattr(getattr(method, "unquantized_backend", None), "name", None) != "TRITON":
+        return False
+    # Padding is never written, so it would stay NaN.
+    return all(getattr(p, "weight_loader_numel", p.numel()) == p.numel() for p in module.parameters())
