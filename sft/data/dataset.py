@@ -59,6 +59,12 @@ class TokenizedDataset:
     def has_images(self) -> bool:
         return "prompt_text" in self.dataset.column_names
 
+    def with_most(self, token: int) -> Mapping[str, Any]:
+        """The first of the sequences that hold `token` most often."""
+        batches = self.dataset.select_columns("input_ids").with_format("numpy").iter(1024)
+        counts = [np.count_nonzero(tokens == token) for batch in batches for tokens in batch["input_ids"]]
+        return self.dataset[int(np.argmax(counts))]
+
 
 def get_multi_modal_prompt(
     rows: Sequence[Row], image_processor: ImageProcessor, sequence: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""vLLM's tensor-parallel size, and the GPUs of each replica."""
+"""vLLM's tensor-parallel size, the GPUs of each replica, and the sequences that they have room for."""
 
 import copy
 import logging
@@ -8,12 +8,16 @@ from typing import Any
 import torch
 
 from sft.errors import InputError
+from sft.model.footprint import GIB
+from sft.model.kv_cache import KvCache
 from sft.settings.engine import GpuSettings
 
 logger = logging.getLogger(__name__)
 
 _MAX_WEIGHTS_FRACTION = 0.75
 """The rest of a GPU is for the KV cache, activations and CUDA graphs."""
+_OUTSIDE_KV_CACHE = 8 * GIB
+"""What a vLLM that sizes its own cache keeps back, at most, for activations, logits and CUDA graphs."""
 
 
 def visible_gpus() -> int:
@@ -78,3 +82,14 @@ def attention_heads(config: Any) -> tuple[int, int]:
 def replica_gpus(gpus: Sequence[int], count: int, tp_size: int) -> list[Sequence[int]]:
     """Each replica's GPUs, out of `count`. Neighbouring GPUs are the likeliest to share NVLink."""
     return [gpus[start : start + tp_size] for start in range(0, count, tp_size)]
+
+
+def max_num_seqs_flags(config: Any, weight_bytes: int, tp_size: int, memory: int | None) -> list[str]:
+    """For a vLLM that sizes its own cache. It does not start if its default is more sequences than have a state."""
+    if memory is None:
+        return []
+    room = int(0.9 * memory) - weight_bytes // tp_size
+    cache_bytes = max(room - _OUTSIDE_KV_CACHE, room // 4)
+    sequences = KvCache.of(config, torch.bfloat16.itemsize).per_tp_rank(tp_size).max_sequences(cache_bytes)
+    default = 1024 if memory >= 70 * GIB else 256
+    return ["--max-num-seqs", str(min(sequences, default))] if sequences else []

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from sft.data.chat.renderer import Renderer
 from sft.engine.flags import MODEL_NAME
-from sft.engine.gpus import choose_tp_size, first_gpus, gpu_bytes, replica_gpus
+from sft.engine.gpus import choose_tp_size, first_gpus, gpu_bytes, max_num_seqs_flags, replica_gpus
 from sft.engine.launch.docker.host import chown_to_user
 from sft.engine.launch.server import Launcher, ServerSpec
 from sft.engine.pool import EnginePool
@@ -103,8 +103,10 @@ def serve_model(
             raise InputError(f"Cannot put the model in {folder} ({one_line(error)}). Check the disk.") from error
         if system is not None:
             set_default_system_prompt(system, renderer, folder)
-        tp_size = tp_size_for(weight_bytes=sum(file.stat().st_size for file in weights or folder.glob("*.safetensors")))
-        all_flags = _all_flags(settings, flags, alias, tp_size)
+        weight_bytes = sum(file.stat().st_size for file in weights or folder.glob("*.safetensors"))
+        tp_size = tp_size_for(weight_bytes=weight_bytes)
+        limit = max_num_seqs_flags(model.config, weight_bytes, tp_size, gpu_bytes(gpus))
+        all_flags = _all_flags(settings, [*limit, *flags], alias, tp_size)
         spec = ServerSpec(shared_dir, all_flags, scratch / "vllm.log", gpus, weights, controlled=False)
         start_server = partial(VllmServer, launcher, stall_timeout=settings.stall_timeout)
         pool = EnginePool(start_server, spec, replica_gpus(gpus, settings.gpus, tp_size))

@@ -1,10 +1,12 @@
 """An estimate of the GPU memory that a model takes in training and in vLLM."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import torch
 
+from sft.model.activations import Activations, ImageInputs
+from sft.model.kv_cache import KvCache
+from sft.model.layer_sizes import decoder_layers, element_count, expert_elements
 from sft.model.lora import Model, has_adapter
 
 GIB = 1 << 30
@@ -26,52 +28,48 @@ class Footprint:
     engine_weights: int
     engine_weights_fp8: int
     largest_tensor: int
-    """In the engine's dtype. It is the embeddings."""
-    kv_cache_per_token: int
-    layer_per_token: int
-    """The activations that one layer keeps for its backward pass."""
-    packed_layer_per_token: int
-    """The same in the packed step, whose fused kernels keep less."""
-    hidden_per_token: int
+    """In the engine's dtype: the embeddings, or one layer's fused experts."""
+    layer_experts: int
+    """All the experts of one layer, in the engine's dtype."""
+    kv_cache: KvCache
+    activations: Activations
     layers: int
-    kv_heads: int
     vocab_size: int
 
     @classmethod
-    def of(cls, model: Model, optim: str | None, engine_itemsize: int, quantized: bool = False) -> "Footprint":
-        """`optim` is None for a model that is not trained. `quantized` is for one yet to be loaded in 4 bits."""
-        config = copy.copy(model.config.get_text_config())
-        config.allow_global_per_layer_attribute_access = True  # Where layers differ, the usual one will do.
-        hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-        head_dim = getattr(config, "head_dim", None) or hidden // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        queries, keys = heads * head_dim, kv_heads * head_dim
-        mlp = getattr(config, "intermediate_size", None)
-        mlp = max(mlp) if isinstance(mlp, list) else mlp or 4 * hidden
-        adapter_inputs = 5 * hidden + queries + mlp if has_adapter(model) else 0
+    def of(
+        cls,
+        model: Model,
+        optim: str | None,
+        engine_itemsize: int,
+        quantized: bool = False,
+        longest_row: int = 0,
+        image_inputs: ImageInputs | None = None,
+    ) -> "Footprint":
+        """`optim` is None for a model that is not trained. `quantized` is for one yet to be loaded in 4 bits.
 
+        `longest_row` is in tokens, and `image_inputs` are those of the training row with the most image tokens.
+        """
+        config = model.config.get_text_config()
         trained = [p for p in model.parameters() if p.requires_grad and optim]
         gradients = sum(p.nbytes for p in trained)
         to_quantize = [p for name, p in model.named_parameters() if quantized and name.endswith("base_layer.weight")]
         saved_by_4_bits = sum(p.nbytes - int(0.52 * p.numel()) for p in to_quantize)
-        count = sum(getattr(getattr(p, "quant_state", None), "shape", p.shape).numel() for p in model.parameters())
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
-        embeddings = [p.numel() for p in {p for module in ends if module for p in module.parameters()}]
-        itemsize = model.dtype.itemsize
+        counts = [element_count(p) for p in model.parameters()]
+        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        never_fp8 = {p for module in (*tables, model.get_output_embeddings()) if module for p in module.parameters()}
         return cls(
             weights=sum(p.nbytes for p in model.parameters()) - saved_by_4_bits,
             gradients=gradients,
             optimizer=_optimizer_state_bytes(model, trained, optim),
             adapters=(gradients if has_adapter(model) else 0) + sum(p.numel() for p in to_quantize) // 64,
-            engine_weights=count * engine_itemsize,
-            engine_weights_fp8=count + sum(embeddings) * (engine_itemsize - 1),
-            largest_tensor=max(embeddings) * engine_itemsize,
-            kv_cache_per_token=2 * config.num_hidden_layers * keys * engine_itemsize,
-            layer_per_token=(10 * hidden + 6 * queries + 6 * keys + 4 * mlp) * itemsize,
-            packed_layer_per_token=(4 * hidden + 3 * queries + 3 * keys + 3 * mlp + adapter_inputs) * itemsize,
-            hidden_per_token=hidden * itemsize,
+            engine_weights=sum(counts) * engine_itemsize,
+            engine_weights_fp8=sum(counts) + sum(p.numel() for p in never_fp8) * (engine_itemsize - 1),
+            largest_tensor=max(counts) * engine_itemsize,
+            layer_experts=max(map(expert_elements, decoder_layers(model))) * engine_itemsize,
+            kv_cache=KvCache.of(model.config, engine_itemsize),
+            activations=Activations.of(model, optim is not None, longest_row, image_inputs),
             layers=config.num_hidden_layers,
-            kv_heads=kv_heads,
             vocab_size=config.vocab_size,
         )
 
@@ -96,18 +94,15 @@ class Footprint:
             self,
             engine_weights=self.engine_weights // size,
             engine_weights_fp8=self.engine_weights_fp8 // size,
-            kv_cache_per_token=self.kv_cache_per_token // min(size, self.kv_heads),
+            kv_cache=self.kv_cache.per_tp_rank(size),
         )
 
     def trl_step_peak(self, tokens: int, activation_checkpointing: bool) -> int:
         """`tokens` are those of one micro-batch."""
-        kept = self.hidden_per_token if activation_checkpointing else self.layer_per_token
-        activations = tokens * (self.layers * kept + self.layer_per_token)
-        return self.training_state + activations + 2 * GIB
+        return self.training_state + self.activations.in_trl_step(tokens, activation_checkpointing) + 2 * GIB
 
     def packed_step_peak(self, tokens: int, activation_checkpointing: bool) -> int:
-        kept = self.hidden_per_token if activation_checkpointing else self.packed_layer_per_token
-        activations = tokens * (self.layers * kept + 3 * self.packed_layer_per_token // 2)
+        activations = self.activations.in_packed_step(tokens, activation_checkpointing)
         logits = 14 * LOGITS_CHUNK * self.vocab_size
         return self.training_state + activations + logits + GIB
 

@@ -25,7 +25,7 @@ from sft.model.save import save_config_and_tokenizer
 from sft.model.weights import BUCKET_BYTES
 from sft.sampling.colocated import ColocatedSampler
 from sft.sampling.offload import Offloader
-from sft.sampling.plan import DoesNotFit, SwapPlan, Workload, plan_swap, size_dedicated
+from sft.sampling.plan import DoesNotFit, SwapPlan, Workload, expert_sync_bytes, plan_swap, size_dedicated
 from sft.sampling.remote import RemoteSampler
 from sft.sampling.sampler import DirectSampler, Sampler
 from sft.settings import EngineSettings
@@ -131,7 +131,7 @@ def engine_spec(
     if gpus:
         free, total = min(torch.cuda.mem_get_info(number) for number in gpus)
         in_flight = largest_layer_bytes(base) + footprint.largest_tensor + _BUCKETS_IN_FLIGHT * BUCKET_BYTES
-        gpu = Gpu(total, free - in_flight)
+        gpu = Gpu(total, free - in_flight - expert_sync_bytes(footprint))
     memory = gpu.available if gpu else None
     tp_size = choose_tp_size(settings.tensor_parallel, count, model.config, footprint.engine_weights, memory)
     size = size_dedicated(footprint, workloads, gpu, tp_size)

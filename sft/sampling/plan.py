@@ -6,6 +6,7 @@ from typing import Literal
 
 from sft.engine.flags import EngineSize
 from sft.model.footprint import GIB, Footprint, Gpu
+from sft.model.kv_cache import KvCache
 from sft.model.weights import BUCKET_BYTES
 from sft.settings.engine import SwapMode
 
@@ -21,6 +22,8 @@ _CHEAP_KV_CACHE = 8 * GIB
 """Up to this size, the cache allows for every completion to run to its limit."""
 _CPU_KV_CACHE = GIB
 _MIN_KV_CACHE = GIB // 4
+_BATCHED_TOKENS = 8192
+_EAGER_BATCHED_TOKENS = 2048
 _CONTEXT_MULTIPLE = 1024
 """vLLM's compile cache is keyed by `max_model_len`, so similar runs should ask for the same one."""
 _WARM_MODES: tuple[SwapMode, ...] = ("park_nothing", "park_optimizer", "park_all")
@@ -87,13 +90,13 @@ class _KvCacheNeed:
     most: int
 
     @classmethod
-    def of(cls, workloads: Sequence[Workload], per_token: int) -> "_KvCacheNeed":
+    def of(cls, workloads: Sequence[Workload], cache: KvCache, on_gpu: bool) -> "_KvCacheNeed":
         longest = max(workload.longest for workload in workloads)
         max_model_len = min(longest + -longest % _CONTEXT_MULTIPLE, max(workload.context for workload in workloads))
         sequences = min(max(workload.sequences for workload in workloads), _MAX_SEQUENCES)
-        per_sequence = int(per_token * max(workload.usual_length for workload in workloads))
-        least = max(per_token * (max_model_len + 256), _MIN_KV_CACHE)
-        most = max(least, per_sequence * sequences, min(_CHEAP_KV_CACHE, per_token * (longest + 16) * sequences))
+        per_sequence = cache.usual(max(workload.usual_length for workload in workloads))
+        least = max(cache.least(max_model_len, _BATCHED_TOKENS if on_gpu else max_model_len), _MIN_KV_CACHE)
+        most = max(least, per_sequence * sequences, min(_CHEAP_KV_CACHE, cache.most(longest) * sequences))
         return cls(max_model_len, sequences, per_sequence, least, most)
 
 
@@ -123,9 +126,9 @@ def plan_swap(
 ) -> SwapPlan | DoesNotFit:
     """The first candidate that fits. `graph_bytes` is what the trainer's CUDA graphs would keep on the GPU."""
     model = model.per_tp_rank(tensor_parallel_size)
-    need = _KvCacheNeed.of(workloads, model.kv_cache_per_token)
+    need = _KvCacheNeed.of(workloads, model.kv_cache, gpu is not None)
     if gpu is None:
-        size = replace(_size_on_cpu(need), tensor_parallel_size=tensor_parallel_size)
+        size = replace(_size_on_cpu(need, model.kv_cache), tensor_parallel_size=tensor_parallel_size)
         return SwapPlan("park_nothing" if wanted == "auto" else wanted, "there is no GPU to share", size)
     shortfall = gpu.total
     for candidate in _candidates(wanted, need, graph_bytes, can_sync_offloaded):
@@ -150,8 +153,8 @@ def plan_swap(
 def size_dedicated(
     model: Footprint, workloads: Sequence[Workload], gpu: Gpu | None, tensor_parallel_size: int
 ) -> EngineSize | DoesNotFit:
-    """For an engine that has all the free memory of its GPUs, each like `gpu`."""
-    engine_only = replace(model, weights=0, optimizer=0, adapters=0)
+    """For an engine that has all the free memory of its GPUs, each like `gpu`, less what a sync takes."""
+    engine_only = replace(model, weights=0, optimizer=0, adapters=0, layer_experts=0)
     plan = plan_swap("park_nothing", engine_only, workloads, gpu, 0, tensor_parallel_size=tensor_parallel_size)
     if isinstance(plan, SwapPlan):
         return plan.engine
@@ -160,6 +163,15 @@ def size_dedicated(
         f"vLLM's {model.engine_weights / GIB:.1f} GiB of weights and its cache do not fit in {tensor_parallel_size} x "
         f"{gpu.available / GIB:.1f} GiB. Use more GPUs, free them, or lower --max_new_tokens."
     )
+
+
+def expert_sync_bytes(model: Footprint) -> int:
+    """What a sync holds of a layer's experts, beside both sides' weights.
+
+    The trainer has the layer that it unfuses and the one before, and two more copies while it merges an adapter.
+    vLLM's layer-wise reload has the tensors that came, the layer that it builds of them, and that layer repacked.
+    """
+    return (7 if model.adapters else 5) * model.layer_experts
 
 
 def _candidates(wanted: str, need: _KvCacheNeed, graph_bytes: int, can_sync_offloaded: bool) -> Iterator[_Candidate]:
@@ -184,7 +196,7 @@ def _spare_bytes(candidate: _Candidate, model: Footprint, gpu: Gpu, training_pea
     """What stays free at the tighter of two moments: the weight sync, and a step beside the sleeping engine."""
     asleep = SLEEPING_EAGER_ENGINE if candidate.enforce_eager else SLEEPING_ENGINE
     # To quantize a tensor, the engine holds it twice more.
-    in_flight = max(model.largest_tensor, BUCKET_BYTES) * (3 if candidate.fp8 else 1)
+    in_flight = max(model.largest_tensor, BUCKET_BYTES) * (3 if candidate.fp8 else 1) + expert_sync_bytes(model)
     offloaded = candidate.offload_before_sync or candidate.mode == "cold"
     trainer = candidate.graph_bytes + (model.adapters if offloaded else model.weights + model.optimizer)
     in_sync = gpu.available - _SLACK - trainer - asleep - candidate.engine_weights(model) - in_flight
@@ -195,18 +207,19 @@ def _spare_bytes(candidate: _Candidate, model: Footprint, gpu: Gpu, training_pea
 
 def _size_on_gpu(candidate: _Candidate, model: Footprint, need: _KvCacheNeed, gpu: Gpu, spare: int) -> EngineSize:
     """The largest engine that there is room for while it generates."""
-    asleep, batched_tokens = (SLEEPING_EAGER_ENGINE, 2048) if candidate.enforce_eager else (SLEEPING_ENGINE, 8192)
-    engine = asleep + candidate.engine_weights(model) + batched_tokens * model.layer_per_token // 2
+    asleep = SLEEPING_EAGER_ENGINE if candidate.enforce_eager else SLEEPING_ENGINE
+    batched_tokens = _EAGER_BATCHED_TOKENS if candidate.enforce_eager else _BATCHED_TOKENS
+    engine = asleep + candidate.engine_weights(model) + model.activations.in_engine(batched_tokens)
     staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}
     trainer = candidate.graph_bytes + staying.get(candidate.mode, model.adapters)
     room = gpu.available - trainer - engine - 2 * _SLACK
-    sequences = max(1, min(need.sequences, 2 * room // need.per_sequence, room // (128 * model.vocab_size)))
+    sequences = max(1, min(need.sequences, 2 * room // max(1, need.per_sequence), room // (128 * model.vocab_size)))
     kv_cache = min(need.most, room - _sampling_bytes(sequences, model))
     if candidate.mode == "cold":  # Without sleep mode, the cache is already there during the weight sync.
         kv_cache = min(kv_cache, spare)
     return EngineSize(
         max_model_len=need.max_model_len,
-        max_num_seqs=sequences,
+        max_num_seqs=min(sequences, model.kv_cache.max_sequences(kv_cache) or sequences),
         max_num_batched_tokens=batched_tokens,
         kv_cache_bytes=kv_cache,
         gpu_memory_utilization=(engine + kv_cache) / gpu.total,
@@ -215,12 +228,13 @@ def _size_on_gpu(candidate: _Candidate, model: Footprint, need: _KvCacheNeed, gp
     )
 
 
-def _size_on_cpu(need: _KvCacheNeed) -> EngineSize:
+def _size_on_cpu(need: _KvCacheNeed, cache: KvCache) -> EngineSize:
+    kv_cache = max(need.least, min(need.most, _CPU_KV_CACHE))
     return EngineSize(
         max_model_len=need.max_model_len,
-        max_num_seqs=min(need.sequences, 64),
+        max_num_seqs=min(need.sequences, 64, cache.max_sequences(kv_cache) or 64),
         max_num_batched_tokens=max(need.max_model_len, 2048),
-        kv_cache_bytes=max(need.least, min(need.most, _CPU_KV_CACHE)),
+        kv_cache_bytes=kv_cache,
         gpu_memory_utilization=None,
     )
 
@@ -228,7 +242,7 @@ def _size_on_cpu(need: _KvCacheNeed) -> EngineSize:
 def _make_plan(candidate: _Candidate, reason: str, model: Footprint, size: EngineSize, spare: int) -> SwapPlan:
     # Each bucket costs a round trip, so they grow where there is room for one, its staging copy and a merge.
     bucket = BUCKET_BYTES // 2 if candidate.offload_before_sync else min(BUCKET_BYTES + spare // 4, 2 * GIB)
-    beside_weights = model.largest_tensor + bucket + _SLACK
+    beside_weights = model.largest_tensor + expert_sync_bytes(model) + bucket + _SLACK
     if candidate.mode == "park_nothing":
         beside_weights = max(beside_weights, size.kv_cache_bytes + _sampling_bytes(size.max_num_seqs, model))
     return SwapPlan(

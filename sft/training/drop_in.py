@@ -193,9 +193,9 @@ class SFTTrainerWithVLLMEval(Trainer):
         dtype = torch.bfloat16 if args.bf16 and model.device.type == "cuda" else model.dtype
         memory = None
         if self._launcher and not self._engine_settings.engine_is_remote:
-            footprint = Footprint.of(model, args.optim, dtype.itemsize)
-            tokens = args.per_device_train_batch_size * self._longest_training_row()
-            peak = footprint.trl_step_peak(tokens, args.gradient_checkpointing)
+            longest = self._longest_training_row()
+            footprint = Footprint.of(model, args.optim, dtype.itemsize, longest_row=longest)
+            peak = footprint.trl_step_peak(args.per_device_train_batch_size * longest, args.gradient_checkpointing)
             memory = TrainerMemory(footprint, peak, lambda: self.optimizer)
         engine = self._engine_settings, self._launcher, run.shared_dir, run.logs, dtype
         return open_sampler(model, eval_set.renderer, eval_set.workload, *engine, memory)

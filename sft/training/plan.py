@@ -13,7 +13,15 @@ import numpy as np
 
 from sft.errors import InputError
 from sft.model.footprint import GIB, Footprint, Gpu
-from sft.sampling.plan import SLEEPING_EAGER_ENGINE, SLEEPING_ENGINE, DoesNotFit, SwapPlan, Workload, plan_swap
+from sft.sampling.plan import (
+    SLEEPING_EAGER_ENGINE,
+    SLEEPING_ENGINE,
+    DoesNotFit,
+    SwapPlan,
+    Workload,
+    expert_sync_bytes,
+    plan_swap,
+)
 from sft.settings.engine import SwapMode
 from sft.training.step.graphs import GRAPH_LENGTH_MULTIPLE, MAX_GRAPH_TOKENS
 
@@ -170,7 +178,7 @@ def _plan_layout(
             return fit
         swap, graphs = fit, fit.keeps_graphs
     elif gpu and options.engine == "remote":  # Graphs keep a step's peak on the GPU, and the sync needs room too.
-        graphs &= step.peak + model.largest_tensor + _WEIGHT_SYNC_BYTES < gpu.available
+        graphs &= step.peak + model.largest_tensor + expert_sync_bytes(model) + _WEIGHT_SYNC_BYTES < gpu.available
     else:
         graphs = False
     trl_step = _plan_step(model, hardware, lengths, options, why_not_packed or "")

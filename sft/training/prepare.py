@@ -12,7 +12,7 @@ from trl import SFTConfig
 
 from sft.data.bad_rows import BadRows
 from sft.data.chat.renderer import Renderer
-from sft.data.dataset import TokenizedDataset, tokenize
+from sft.data.dataset import TokenizedDataset, get_multi_modal_prompt, tokenize
 from sft.data.splits import Splits
 from sft.data.tokens import render_eval_rows
 from sft.distributed.context import Distributed
@@ -29,6 +29,7 @@ from sft.evaluation.eval_set import (
     checked_context,
     make_eval_set,
 )
+from sft.model.activations import ImageInputs
 from sft.model.footprint import COMPENSATED, Footprint, measure_gpu
 from sft.model.info import ModelInfo, context_length, load_model_info
 from sft.model.load import meta_model, training_device, training_dtype
@@ -144,7 +145,8 @@ def plan_job(
         lengths = [pack_length]
     model = meta_model(info, settings, dtype)
     optimizer = dist.broadcast(lambda: optimizer_name(settings))
-    footprint = Footprint.of(model, optimizer, dtype.itemsize, quantized=bool(settings.qlora))
+    images = _largest_image_inputs(inputs.splits, rendered)
+    footprint = Footprint.of(model, optimizer, dtype.itemsize, bool(settings.qlora), max(lengths), images)
     hardware = _measure_hardware(settings, dtype, dist)
     engine: EngineKind = "transformers"
     if launcher:
@@ -192,6 +194,15 @@ def _make_eval_sets(inputs: RunInputs, info: ModelInfo, rendered: RenderedSplits
     check_no_set_is_empty(inputs.splits.test, rendered.test)
     scorer = replace(inputs.scorer, metric="")  # --metric may be named for one of the evaluation sets.
     return eval_set, make_eval_set("test", rendered.test, renderer, context, scorer, settings, settings.seed)
+
+
+def _largest_image_inputs(splits: Splits, rendered: RenderedSplits) -> ImageInputs | None:
+    processor = rendered.renderer.image_processor
+    if not (processor and rendered.training.has_images):
+        return None
+    sequence = rendered.training.with_most(rendered.renderer.tokenizer.convert_tokens_to_ids(processor.image_token))
+    prompt = get_multi_modal_prompt(splits.training, processor, sequence)
+    return (lambda rows: processor.process([prompt] * rows)) if prompt else None
 
 
 def _measure_hardware(settings: Settings, dtype: torch.dtype, dist: Distributed) -> Hardware:

@@ -1,17 +1,19 @@
 """The memory plan, as tables."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Gemma4TextConfig, LlamaConfig, Qwen3Config
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
 from benchmarks.setting import QWEN3_4B, QWEN3_14B
 from sft.errors import InputError
 from sft.model.footprint import COMPENSATED, GIB, Footprint, Gpu
 from sft.sampling.plan import Workload, plan_swap
 from sft.training.plan import Hardware, PlanOptions, plan
+from tests.support.published import on_meta, published_config
 
 GSM8K = Workload(longest=900, context=4096, sequences=1319, usual_length=336)
 LENGTHS = (120, 190, 260, 500)
@@ -62,10 +64,46 @@ def test_the_estimate_matches_what_a_4b_model_offloaded_from_a_gpu():
     assert model.weights + model.optimizer == pytest.approx(18.54e9, rel=0.005)
 
 
-def test_a_model_whose_layers_differ_has_a_footprint():
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(Gemma4TextConfig())
-    assert Footprint.of(model, "adamw_8bit", 2).kv_cache_per_token > 0
+@cache
+def published(name):
+    return Footprint.of(on_meta(published_config(name)), None, 2)
+
+
+def engine_plan(model, workload, gib=79):
+    return plan_swap("auto", model, [workload], gpu(gib), model.weights)
+
+
+def test_a_hybrid_gets_a_state_for_each_sequence_or_fewer_sequences():
+    model, block = published("qwen3.5-4b"), 8 * 528 * 4096  # A sequence takes three for states, and one for keys.
+    roomy = engine_plan(model, Workload(200, 4096, 100, 100)).engine
+    assert (roomy.max_num_seqs, roomy.kv_cache_bytes // block >= 400) == (100, True)
+    for gib in (30, 40, 79):
+        engine = engine_plan(model, GSM8K, gib).engine
+        assert 64 < engine.max_num_seqs <= engine.kv_cache_bytes // block // 4
+
+
+def test_a_window_bounds_what_long_rows_take():
+    model, long = published("gemma3-4b"), Workload(65_536, 131_072, 16, 65_536)
+    without_windows = 34 * 4096 * 65_536 * 16
+    assert engine_plan(model, long).engine.kv_cache_bytes == pytest.approx(without_windows * 5 / 34, rel=0.1)
+
+
+def test_a_sync_needs_room_for_copies_of_a_layers_experts():
+    model = published("gpt-oss-20b")
+    assert model.layer_experts == 32 * (3 * 2880 * 2880 + 3 * 2880) * 2
+    assert not engine_plan(replace(model, layer_experts=0), GSM8K, 88).offload_before_sync
+    assert engine_plan(model, GSM8K, 88).offload_before_sync
+
+
+def test_the_largest_tensor_need_not_be_the_token_embeddings():
+    assert published("gemma4-e2b").largest_tensor == 262_144 * 35 * 256 * 2
+
+
+def test_vllms_vision_encoder_takes_room_from_the_kv_cache():
+    model = published("gemma3-4b")
+    blind = replace(model, activations=replace(model.activations, encoder_per_token=0))
+    with_encoder, without = (engine_plan(sizes, GSM8K, 64).engine.kv_cache_bytes for sizes in (model, blind))
+    assert 2 * GIB < without - with_encoder < 6 * GIB
 
 
 @pytest.mark.parametrize(
@@ -89,7 +127,7 @@ def test_only_what_must_go_is_offloaded_and_fp8_comes_last(name, gib, wanted, mo
     assert ("FP8" in str(swap)) == fp8
     staying = model.weights + model.optimizer - chosen.offloaded_bytes
     assert staying + engine.gpu_memory_utilization * 80 * GIB < gib * GIB
-    assert engine.kv_cache_bytes > model.kv_cache_per_token * engine.max_model_len
+    assert engine.kv_cache_bytes > model.kv_cache.usual(engine.max_model_len)
 
 
 @pytest.mark.parametrize(
