@@ -38,35 +38,36 @@ def adamw_step(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _adamw(
-    weights: Any,
-    errors: Any,
-    gradients: Any,
-    gradient_scale: Any,
-    means: Any,
-    mean_scales: Any,
-    roots: Any,
-    root_scales: Any,
-    size: Any,
-    beta1: Any,
-    beta2: Any,
-    step_size: Any,
-    eps: Any,
-    decay: Any,
+    weights: tl.tensor,
+    errors: tl.tensor,
+    gradients: tl.tensor,
+    gradient_scale: tl.tensor,
+    means: tl.tensor,
+    mean_scales: tl.tensor,
+    roots: tl.tensor,
+    root_scales: tl.tensor,
+    size: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
+    step_size: tl.tensor,
+    eps: tl.tensor,
+    decay: tl.tensor,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
     """The first moment is stored as 2x / (1 + |x|) in int8, and the second's square root in uint8."""
-    group = (tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS))[:, None]
-    at = group * GROUP + tl.arange(0, GROUP)[None, :]
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside, group_inside = at < size, group * GROUP < size
     gradient = tl.load(gradients + at, inside, 0.0).to(tl.float32) * tl.load(gradient_scale)
     weight = tl.load(weights + at, inside, 0.0).to(tl.float32)
     if errors is not None:
         weight += tl.load(errors + at, inside, 0).to(tl.float32) * (1 / (127 * 256)) * _power_of_two(weight)
     mean = tl.load(means + at, inside, 0).to(tl.float32)
-    mean = libdevice.fast_dividef(mean, 254.0 - tl.abs(mean)) * tl.load(mean_scales + group, group_inside, 0.0)
+    mean_scale = tl.load(mean_scales + group, group_inside, 0.0).to(tl.float32)
+    mean = libdevice.fast_dividef(mean, 254.0 - tl.abs(mean)) * mean_scale[:, None]
     root_scale = tl.load(root_scales + group, group_inside, 0.0).to(tl.float32) * (1 / 255)
-    root = tl.load(roots + at, inside, 0).to(tl.float32) * root_scale
+    root = tl.load(roots + at, inside, 0).to(tl.float32) * root_scale[:, None]
 
     mean = beta1 * mean + (1 - beta1) * gradient
     root = tl.sqrt(beta2 * root * root + (1 - beta2) * gradient * gradient)
@@ -77,16 +78,16 @@ def _adamw(
     if errors is not None:  # In 127ths of half the distance between two bf16 values.
         error = libdevice.fast_dividef(weight - rounded, _power_of_two(rounded.to(tl.float32))) * (127 * 256)
         tl.store(errors + at, libdevice.float2int_rn(tl.clamp(error, -127.0, 127.0)).to(tl.int8), inside)
-    mean_scale = tl.maximum(tl.max(tl.abs(mean), 1, keep_dims=True), 1e-12)
-    root_scale = tl.maximum(tl.max(root, 1, keep_dims=True), 1e-12)
-    mean = libdevice.fast_dividef(254.0 * mean, mean_scale + tl.abs(mean))
+    mean_scale = tl.maximum(tl.max(tl.abs(mean), 1), 1e-12)
+    root_scale = tl.maximum(tl.max(root, 1), 1e-12)
+    mean = libdevice.fast_dividef(254.0 * mean, mean_scale[:, None] + tl.abs(mean))
     tl.store(means + at, libdevice.float2int_rn(mean).to(tl.int8), inside)
-    tl.store(roots + at, libdevice.float2int_rn(root * (255.0 / root_scale)).to(tl.uint8), inside)
+    tl.store(roots + at, libdevice.float2int_rn(root * (255.0 / root_scale)[:, None]).to(tl.uint8), inside)
     tl.store(mean_scales + group, mean_scale.to(tl.float16), group_inside)
     tl.store(root_scales + group, root_scale.to(tl.float16), group_inside)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _power_of_two(values: Any) -> Any:
+def _power_of_two(values: tl.tensor) -> tl.tensor:
     """The largest that is at most the value's size, or the smallest normal number."""
     return tl.maximum(values.to(tl.int32, bitcast=True) & 0x7F800000, 0x00800000).to(tl.float32, bitcast=True)

@@ -112,3 +112,33 @@ def reconstructed(optimizer, parameter):
     from flashoptim.optimizers import reconstruct_fp32_param
 
     return reconstruct_fp32_param(parameter.detach(), optimizer.state[parameter]["error_bits"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_our_kernel_takes_the_librarys_step_from_the_librarys_state(dtype):
+    from flashoptim import FlashAdamW
+
+    from sft.training.compensated import CompensatedAdamW
+
+    torch.manual_seed(0)
+    weight = (0.02 * torch.randn(100_003, device="cuda")).to(dtype).requires_grad_()
+    options = {"lr": 1e-3, "weight_decay": 0.1}
+    library = FlashAdamW([weight], eps=2**15 * 1e-8, master_weight_bits=24 if dtype.itemsize == 2 else None, **options)
+    for step in range(4):
+        gradient = (1e-4 * torch.randn_like(weight)).to(dtype)  # Too small to be clipped.
+        if step == 3:
+            twin = copy.deepcopy(weight)
+            ours = CompensatedAdamW([{"params": [twin]}], 1.0, 1e-8, **options)
+            ours.make_state()
+            for name, tensor in CompensatedAdamW.state_tensors(library, weight).items():
+                ours.state_tensors(twin)[name].copy_(tensor)
+        weight.grad = gradient * 2**15
+        library.step()
+    twin.grad = gradient
+    ours.clip_gradients()
+    ours.step()
+    exact = [reconstructed(*pair) if dtype.itemsize == 2 else pair[1] for pair in ((ours, twin), (library, weight))]
+    torch.testing.assert_close(*exact, atol=1e-7, rtol=1e-4)
+    for name, wanted in CompensatedAdamW.state_tensors(library, weight).items():
+        assert (ours.state_tensors(twin)[name] == wanted).float().mean() > 0.98, name

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import Gemma2Config
 
-from sft.training.step.check import compare_with_stock_model, why_not_packed
+from sft.training.step.check import rounding_noise, trial_error, why_not_packed, why_trial_fails
 from sft.training.step.graphs import CudaGraphStep, can_capture
 from sft.training.step.micro_batch import pack
 from sft.training.step.packed import PackedStep
@@ -26,6 +26,9 @@ def model_of(name):
         model.set_attn_implementation("eager")  # The default leaves the cap out.
         return model
     model = family_model(name)
+    for key, weight in model.named_parameters():
+        if name.startswith("gemma4") and "q_norm" in key:  # It takes the place of the attention's scale.
+            weight.data /= 8
     if name == "llama4":  # As in the real ones, no row is longer than a chunk.
         model.config.text_config.update({"attention_chunk_size": 128, "floor_scale": 128})
         weights, model = model.state_dict(), type(model)(model.config)
@@ -46,7 +49,7 @@ def test_every_family_gets_trls_loss_and_gradients(tmp_path, monkeypatch, name):
     trainer = stock_trainer(model_of(name), tmp_path, BATCHES[0])
     model, expected = trainer.model, by_trl(trainer, BATCHES[0])
     assert why_not_packed(model, {}, 100) is None
-    assert compare_with_stock_model(packed(trainer), TOKENS)[0] < 1e-3
+    assert trial_error(packed(trainer), TOKENS)[0] < 1e-3
     torch.testing.assert_close(by_step(packed(trainer), model, BATCHES[0]), expected, atol=1e-4, rtol=1e-3)
     # The other way to attend, and the forward pass that a GPU takes for a gated delta net.
     monkeypatch.setattr("sft.training.step.attention._MAX_MASKED_TOKENS", 0)
@@ -88,7 +91,7 @@ def test_compiled_and_captured_it_is_as_close_to_fp32_as_trl_in_bf16(tmp_path, n
     of_trl = max(error(by_trl(trainer, batch), wanted) for batch, wanted in zip(BATCHES, exact, strict=True))
     step = packed(trainer)
     results = [error(by_step(step, model, BATCHES[0]), exact[0])]
-    trial, capturable = compare_with_stock_model(step, TOKENS), can_capture(step)
+    trial, capturable = (trial_error(step, TOKENS), rounding_noise(step, TOKENS)), can_capture(step)
     if capturable:
         graphs = CudaGraphStep(step, 4, 100)
         results += [error(by_step(graphs, model, batch), wanted) for batch, wanted in zip(BATCHES, exact, strict=True)]
@@ -96,5 +99,5 @@ def test_compiled_and_captured_it_is_as_close_to_fp32_as_trl_in_bf16(tmp_path, n
     results.append(error(by_step(step, model, BATCHES[1]), exact[1]))
     print(f"{name}: TRL {of_trl:.3f}, ours {[round(one, 3) for one in results]}, trial {trial}, graphs {capturable}")
     assert max(results) < max(2 * of_trl, 0.03) < 0.6
-    assert trial[0] < 0.3
+    assert why_trial_fails(step, TOKENS) is None
     assert capturable or name in WAIT_FOR_THE_GPU or name.startswith("qwen3_5")

@@ -1,8 +1,9 @@
 """Whether the padding-free step computes what the stock model does: by its config beforehand, and by a trial."""
 
+import logging
+import math
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -16,6 +17,8 @@ from sft.training.objectives import Example
 from sft.training.step.loss import router_loss
 from sft.training.step.micro_batch import pack
 from sft.training.step.packed import PackedStep
+
+logger = logging.getLogger(__name__)
 
 _CHANGES_THE_STEP = [
     "activation_offloading",
@@ -31,8 +34,10 @@ _TRIAL_LENGTHS = (9, 70)
 """The second passes the end of a recurrent kernel's chunk of 64."""
 _TRIAL_TARGETS = 8
 """Only so many at each end of a sequence carry loss, so that anything that leaks into its start stands out."""
-_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.3}
-"""See `compare_with_stock_model`."""
+_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.1}
+_NOISE_MARGIN = 3
+_MAX_ERROR = 0.5
+"""A gradient that is missing altogether has an error of up to 1."""
 
 
 def why_not_packed(model: Model, trainer_fields: Mapping[str, Any], longest_row: int) -> str | None:
@@ -55,44 +60,63 @@ def why_not_packed(model: Model, trainer_fields: Mapping[str, Any], longest_row:
 
 def why_trial_fails(step: PackedStep, tokens: Sequence[int]) -> str | None:
     """`tokens` are some of the training rows'. The model is left without gradients."""
-    error, part = compare_with_stock_model(step, tokens)
-    if error <= _TOLERANCE[step.model.dtype]:
+    error, part = trial_error(step, tokens)
+    logger.debug("The step's %s differs from the stock model's by %.4f.", part, error)
+    if error <= _TOLERANCE[step.model.dtype] or error <= min(_NOISE_MARGIN * rounding_noise(step, tokens), _MAX_ERROR):
         return None
     return f"its {part} differs from the stock model's by {error:.0%}"
 
 
-def compare_with_stock_model(step: PackedStep, tokens: Sequence[int]) -> tuple[float, str]:
-    """The largest relative error, and of what: the loss, or the gradient of one kind of weight over all layers.
+def trial_error(step: PackedStep, tokens: Sequence[int]) -> tuple[float, str]:
+    """The step's largest relative error, and of what: the loss, or the gradient of one kind of weight."""
 
-    A second copy of the gradients may not fit. So the step's are added to the negative of the stock model's.
-    """
-    source, sequences = cycle(tokens), []
+    def run(sequences: list[Example]) -> Tensor:
+        step.decoder.keep_gradients()
+        (batch,) = pack(sequences, sum(sequence.num_targets for sequence in sequences), sum(_TRIAL_LENGTHS))
+        return step.run(batch.to(step.model.device))
+
+    return _compare(step, tokens, run)
+
+
+def rounding_noise(step: PackedStep, tokens: Sequence[int]) -> float:
+    """The stock model's own error if its embeddings are off by one rounding. Some models magnify that a lot."""
+
+    def disturb(_: Any, __: Any, output: Tensor) -> Tensor:
+        signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(0)).to(output) * 2 - 1
+        return output * (1 + signs * torch.finfo(output.dtype).eps)
+
+    def run(sequences: list[Example]) -> Tensor:
+        with step.model.get_input_embeddings().register_forward_hook(disturb):
+            loss = _stock_loss(step, sequences)
+        loss.backward()
+        return loss
+
+    return _compare(step, tokens, run)[0]
+
+
+def _compare(step: PackedStep, tokens: Sequence[int], run: Callable[[list[Example]], Tensor]) -> tuple[float, str]:
+    """A second copy of the gradients may not fit, so `run` adds its own to the negative of the stock model's."""
+    model, source, sequences = step.model, cycle(tokens), []
     for length in _TRIAL_LENGTHS:
         weights = [float(min(at - 1, length - 1 - at) < _TRIAL_TARGETS) for at in range(length)]
         sequences.append(Example(list(islice(source, length)), weights))
-    num_targets = sum(sequence.num_targets for sequence in sequences)
-    model = step.model
     model.zero_grad()
     try:
-        expected = _stock_loss(step, sequences, num_targets)
+        expected = _stock_loss(step, sequences)
         (-expected).backward()
         sizes = _gradient_norms(model)
-        step.decoder.keep_gradients()
-        (batch,) = pack(sequences, num_targets, sum(_TRIAL_LENGTHS))
-        loss = step.run(batch.to(model.device))
-        # A gradient that is next to nothing, such as that of the keys' bias, is all rounding.
-        floor = 0.05 * sum(size**2 for size in sizes.values()) ** 0.5 + 1e-12
-        errors = {
-            f"gradient of {name}": left / (sizes.get(name, 0) + floor) for name, left in _gradient_norms(model).items()
-        }
+        loss, differences = run(sequences), _gradient_norms(model)
     finally:
         model.zero_grad()
-    errors["loss"] = 5 * abs(loss.item() - expected.item()) / (abs(expected.item()) + 0.1)
-    worst = max(errors, key=lambda name: errors[name] if errors[name] == errors[name] else torch.inf)
+    # A gradient that is next to nothing, such as that of the keys' bias, is all rounding.
+    floor = 0.05 * math.hypot(*sizes.values()) + 1e-12
+    errors = {f"gradient of {name}": size / (sizes.get(name, 0) + floor) for name, size in differences.items()}
+    errors["loss"] = abs(loss.item() - expected.item()) / (abs(expected.item()) + 0.1)
+    worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
     return errors[worst], worst
 
 
-def _stock_loss(step: PackedStep, sequences: Sequence[Example], num_targets: int) -> Tensor:
+def _stock_loss(step: PackedStep, sequences: Sequence[Example]) -> Tensor:
     base, width = unwrap_peft(step.model), max(_TRIAL_LENGTHS)
 
     def padded(rows: list[list[Any]]) -> Tensor:
@@ -105,20 +129,21 @@ def _stock_loss(step: PackedStep, sequences: Sequence[Example], num_targets: int
     with without_cudnn(), torch.autocast("cuda", torch.bfloat16, enabled=in_bf16, cache_enabled=False):
         output = base(input_ids=tokens, attention_mask=mask, use_cache=False, **routers)
     logprobs = output.logits[:, :-1].float().log_softmax(-1).gather(-1, tokens[:, 1:, None])
-    loss = step.loss(logprobs.flatten(), weights[:, 1:].flatten() / num_targets)
+    loss = step.loss(logprobs.flatten(), weights[:, 1:].flatten() / weights[:, 1:].sum())
     if router_logits := output.get("router_logits"):
         return loss + step.router_aux_loss_coef * router_loss(router_logits, mask, base.config)
     return loss
 
 
 def _gradient_norms(model: Model) -> dict[str, float]:
+    """Of each kind of weight, over all layers."""
     named = {name: p.grad for name, p in unwrap_peft(model).named_parameters() if p.grad is not None}
-    squares: Counter[str] = Counter()
-    for name, norm in zip(
-        named, torch.stack(torch._foreach_norm(list(named.values()), 2, torch.float32)).tolist(), strict=True
-    ):
-        squares[re.sub(r"\.\d+\.", ".*.", name)] += norm**2
-    return {name: square**0.5 for name, square in squares.items()}
+    norms = torch.stack(torch._foreach_norm(list(named.values()), 2, torch.float32)).tolist()
+    by_kind: dict[str, float] = {}
+    for name, norm in zip(named, norms, strict=True):
+        kind = re.sub(r"\.\d+\.", ".*.", name)
+        by_kind[kind] = math.hypot(by_kind.get(kind, 0), norm)
+    return by_kind
 
 
 def _longest_packed_row(config: PreTrainedConfig, names_its_window: bool) -> int | None:

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor
 from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
@@ -43,6 +44,8 @@ class PackedDecoder:
             separate_sequences(module)
             if type(module) is torch.nn.Linear and module.weight.requires_grad and not has_adapter(model):
                 module.__class__ = AccumulatingLinear
+            if isinstance(module, ParamWrapper):  # It makes a new class at each call, which would be compiled anew.
+                module.__class__ = with_mixin(type(module), _Uncompiled)
             if isinstance(module, GradientCheckpointingLayer):
                 module.gradient_checkpointing = False
                 module.forward = partial(self._run_layer, module)
@@ -137,6 +140,12 @@ def _ignore_batch_length(module: Any) -> None:
         module.rope_type = "default"
     if getattr(module, "attn_temperature_tuning", False):
         module.attn_temperature_tuning = False
+
+
+class _Uncompiled:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return super().forward(*arguments, **options)  # type: ignore[misc]
 
 
 class _Recorded:

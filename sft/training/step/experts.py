@@ -83,11 +83,11 @@ def _write_gradient(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _outer_products(
-    result: Any,
-    left: Any,
-    right: Any,
-    ends: Any,
-    accumulate: Any,
+    result: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    ends: tl.tensor,
+    accumulate: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
