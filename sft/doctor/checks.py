@@ -18,9 +18,17 @@ from sft.doctor.hardware import (
     uses_bitsandbytes,
 )
 from sft.doctor.result import CheckResult
-from sft.doctor.services import check_engine, check_image, check_token, check_upload, check_vllm_kernels
+from sft.doctor.services import (
+    check_engine,
+    check_image,
+    check_image_transformers,
+    check_token,
+    check_upload,
+    check_vllm_kernels,
+)
 from sft.engine.launch.docker.launcher import DockerLauncher
 from sft.engine.launch.driver import driver_cuda
+from sft.engine.versions import check_vllm_version
 from sft.errors import InputError
 from sft.model.footprint import Footprint
 from sft.model.info import ModelInfo, load_model_info
@@ -81,9 +89,11 @@ def run_checks(settings: Settings) -> Iterator[CheckResult]:
     yield check_token()
     if settings.push_to_hub:
         yield check_upload(settings.push_to_hub)
-    sizes = None
+    sizes = model_type = None
     try:
-        sizes = Sizes.of(settings, load_model_info(settings), optimizer_name(settings)) if settings.model else None
+        if settings.model:
+            info = load_model_info(settings)
+            sizes, model_type = Sizes.of(settings, info, optimizer_name(settings)), info.config.model_type
     except InputError as error:
         yield CheckResult("failure", "model", str(error))
     try:
@@ -91,7 +101,7 @@ def run_checks(settings: Settings) -> Iterator[CheckResult]:
     except InputError as error:
         yield CheckResult("failure", "GPU", str(error))
     yield from _quick_checks(settings, sizes, optimizer_name(settings))
-    yield from check_engine(settings, settings.run_path, sizes.exported if sizes else None)
+    yield from check_engine(settings, settings.run_path, model_type, sizes.exported if sizes else None)
 
 
 def check_before_training(job: TrainJob, local_world_size: int) -> None:
@@ -101,7 +111,8 @@ def check_before_training(job: TrainJob, local_world_size: int) -> None:
     _raise_or_warn(check_vllm_kernels(job.launcher))
     if isinstance(job.launcher, DockerLauncher):
         job.launcher.prepare(job.inputs.run.shared_dir)
-        _raise_or_warn(check_image(job.launcher))
+        check_vllm_version(job.launcher.vllm_version, job.info.config.model_type)
+        _raise_or_warn([*check_image(job.launcher), *check_image_transformers(job.launcher)])
 
 
 def disk_needed(job: TrainJob) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import transformers
 from huggingface_hub import constants, get_token
 
 from sft.doctor.hardware import nearest_existing
@@ -18,6 +19,7 @@ from sft.engine.launch.docker.spec import image_environment, mount_shared_dir
 from sft.engine.launch.driver import CudaVersion, driver_cuda, parse_cuda, show
 from sft.engine.launch.process import ProcessLauncher
 from sft.engine.launch.server import Launcher
+from sft.engine.versions import check_vllm_version, release_of
 from sft.errors import InputError, one_line
 from sft.export.hub.repository import HubUnreachableError, Repository, identify
 from sft.settings import EngineSettings
@@ -25,21 +27,26 @@ from sft.settings import EngineSettings
 _VLLM_OLDEST_GPU = (7, 5)
 
 
-def check_engine(settings: EngineSettings, folder: Path, weight_bytes: int | None) -> Iterator[CheckResult]:
+def check_engine(
+    settings: EngineSettings, folder: Path, model_type: str | None, weight_bytes: int | None
+) -> Iterator[CheckResult]:
     """Pulls no image, and leaves no file in or near the run's `folder`."""
     try:
         launcher = choose_launcher(settings)
         yield from check_vllm_kernels(launcher)
         if isinstance(launcher, DockerLauncher):
             yield from _check_docker(launcher, folder, weight_bytes)
-            return
-        if settings.engine_is_url:
+        elif settings.engine_is_url:
             yield ok("engine", f"vLLM is to answer at {settings.engine}. `train` checks that server; this does not.")
         elif launcher:
             yield ok("engine", "vLLM runs as a child process.")
         else:
             yield ok("engine", "transformers answers, without vLLM.")
-        if in_container() and nearest_existing(folder).stat().st_dev == Path("/").stat().st_dev:
+        if launcher and launcher.vllm_version:
+            yield _check_version(launcher.vllm_version, model_type)
+        if isinstance(launcher, DockerLauncher):
+            yield from check_image_transformers(launcher)
+        elif in_container() and nearest_existing(folder).stat().st_dev == Path("/").stat().st_dev:
             message = f"{folder} is not on a volume, so it ends with this container."
             yield warning("volume", message, 'Add `-v "$PWD":/workspace` to `docker run`.')
     except InputError as error:
@@ -52,6 +59,25 @@ def _check_docker(launcher: DockerLauncher, folder: Path, weight_bytes: int | No
     yield ok("socket", f"Docker answers at {socket_path()}, and sft runs {where}.")
     yield from check_image(launcher)
     yield from _try_sibling(launcher, folder, weight_bytes)
+
+
+def _check_version(version: str, model_type: str | None) -> CheckResult:
+    try:
+        check_vllm_version(version, model_type or "")
+    except InputError as error:
+        return CheckResult("failure", "vLLM", str(error))
+    return ok("vLLM", f"Its version is {version}.")
+
+
+def check_image_transformers(launcher: DockerLauncher) -> Iterator[CheckResult]:
+    """Yields nothing before `prepare` has looked inside the image."""
+    theirs, ours = launcher.transformers_version, transformers.__version__
+    if (their_release := release_of(theirs)) and their_release < (release_of(ours) or ()):
+        yield warning(
+            "vLLM",
+            f"{launcher.image} has transformers {theirs}, and may misread the config.json that {ours} writes here.",
+            "If vLLM fails or its answers are refused, name a newer image with --vllm_image.",
+        )
 
 
 def check_vllm_kernels(launcher: Launcher | None) -> Iterator[CheckResult]:

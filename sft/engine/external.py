@@ -21,6 +21,7 @@ from sft.engine.requirements import ServerRequirements
 from sft.engine.scheduler import Scheduler
 from sft.engine.transport import BucketHandle, WeightTransport, send_files, send_nccl, with_checksum
 from sft.engine.types import Completion, Engine, EngineSpec, OnCompletion, OnRefusal, Request, WriteConfig
+from sft.engine.versions import why_too_old
 from sft.engine.worker.broadcast import RENDEZVOUS_TIMEOUT, BroadcastGroup, open_store
 from sft.engine.worker.checksum import Checksum
 from sft.errors import EngineError, InputError
@@ -128,6 +129,9 @@ class ExternalEngine(Engine):
         try:
             cards = self._get("/v1/models").json()["data"]
             self.client.model_name = next(card["id"] for card in cards if not card.get("parent"))
+            version = self._server_version()
+            if reason := why_too_old(version, requirements.config.get("model_type", "")):
+                self._refuse(f"runs vLLM {version}. {reason}. Upgrade it.")
             if (info := self._get("/server_info?config_format=json")).status_code == 404:
                 self._refuse(f"has its control routes closed. {self.launch_help}")
             # An RPC that several workers cannot answer leaves their later replies out of step, so the config is
@@ -148,6 +152,12 @@ class ExternalEngine(Engine):
         if self.client.is_sleeping():
             self.client.request("POST", "/wake_up")  # A sleeping worker has no memory to load weights into.
         return workers
+
+    def _server_version(self) -> str | None:
+        """A proxy may not pass this route on."""
+        with suppress(json.JSONDecodeError, UnicodeError, LookupError, TypeError):
+            return str(self.client.http.get("/version", timeout=self.client.stall_timeout).json()["version"])
+        return None
 
     def _get(self, route: str) -> httpx2.Response:
         response = self.client.http.get(route, timeout=self.client.stall_timeout)

@@ -19,6 +19,7 @@ from sft.engine.launch.docker.host import chown_to_user
 from sft.engine.launch.server import Launcher, ServerSpec
 from sft.engine.pool import EnginePool
 from sft.engine.scheduler import raise_open_file_limit
+from sft.engine.versions import check_vllm_version
 from sft.engine.vllm import VllmServer
 from sft.errors import EngineError, InputError, one_line
 from sft.model.info import ModelInfo
@@ -89,6 +90,7 @@ def serve_model(
 
     `system` is put before conversations that reach vLLM without one, and `alias` is a second name for the model.
     """
+    check_vllm_version(launcher.vllm_version, model.config.model_type)
     gpus = first_gpus(settings.gpus)
     tp_size_for = partial(choose_tp_size, settings.tensor_parallel, settings.gpus, model.config, memory=gpu_bytes(gpus))
     tp_size_for(weight_bytes=0)  # A size that cannot work is refused before the weights are downloaded.

@@ -10,6 +10,7 @@ from sft.engine.gpus import warn_of_idle_gpus
 from sft.engine.launch.choice import choose_launcher
 from sft.engine.launch.server import Launcher
 from sft.engine.transformers import check_no_structured_outputs
+from sft.engine.versions import check_vllm_version
 from sft.errors import InputError
 from sft.evaluation.eval_set import EvalSet, render_eval_set
 from sft.model.footprint import GIB, measure_gpu
@@ -52,6 +53,7 @@ def load_for_eval(settings: Settings, splits: Splits, scorer: Scorer, run: RunFo
         warn_of_idle_gpus(settings)
         check_no_structured_outputs(settings.constraint)
     elif not settings.engine_is_url:
+        check_vllm_version(launcher.vllm_version, info.config.model_type)
         check_replica_gpus(settings, info.config)
     eval_set = render_eval_set(settings, info, renderer_for(settings, info, splits), splits.evaluation, scorer)
     move = partial(_move_to_device, beside_replicas=launcher is not None and is_remote(settings))

@@ -21,6 +21,7 @@ from sft.data.tokens import render_eval_rows
 from sft.data.vision import ImageProcessor
 from sft.distributed.context import Distributed
 from sft.engine.launch.choice import choose_launcher
+from sft.engine.versions import check_vllm_version
 from sft.errors import EngineError, InputError, ScorerError
 from sft.evaluation.eval_set import EvalSet, make_eval_set
 from sft.evaluation.evaluate import evaluate
@@ -91,6 +92,8 @@ class SFTTrainerWithVLLMEval(Trainer):
             replace_pad_token_without_embedding(tokenizer, model.config)
 
         super().__init__(model, args, *more, build=lambda _: self._build(rows, is_chat), dist=Distributed(), **options)
+        if self._launcher:
+            check_vllm_version(self._launcher.vllm_version, self.model.config.model_type)
         set_adapter_base(self.model, self.model.name_or_path)
         if not self._scorer.losses:
             self.args.metric_for_best_model = self._policy.metric

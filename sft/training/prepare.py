@@ -20,6 +20,7 @@ from sft.engine.gpus import choose_tp_size, first_gpus, valid_tp_sizes
 from sft.engine.launch.choice import choose_launcher
 from sft.engine.launch.server import Launcher
 from sft.engine.transformers import check_no_structured_outputs
+from sft.engine.versions import check_vllm_version
 from sft.errors import InputError
 from sft.evaluation.eval_set import (
     EvalSet,
@@ -131,6 +132,8 @@ def plan_job(
     eval_set, test_set = _make_eval_sets(inputs, info, rendered)
     if launcher is None:
         check_no_structured_outputs(settings.constraint)
+    else:
+        check_vllm_version(launcher.vllm_version, info.config.model_type)
     if more := int((training.row_indices[1:] == training.row_indices[:-1]).sum()):
         logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
     _warn_of_unlearned_end_token(settings, info, rendered.renderer)

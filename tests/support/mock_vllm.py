@@ -157,6 +157,8 @@ class Handler(BaseHTTPRequestHandler):
         route = urlparse(self.path).path
         if not self.has_key():
             self.reply({"error": "Unauthorized"}, 401)
+        elif route == "/version":
+            self.reply({"version": "0.26.0"})
         elif route == "/v1/models":
             self.reply({"data": [{"id": engine.flags.served_model_name, "parent": None}]})
         elif route == "/server_info" and os.environ.get("VLLM_SERVER_DEV_MODE") != "1":

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 class ExternalServer:
     """Stands for the launcher when `--engine` is a URL."""
 
+    vllm_version: str | None = None
+
     def start(self, spec: ServerSpec) -> NoReturn:
         raise InputError("This would start vLLM, so it takes no URL as --engine. Use --engine auto.")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from sft.engine.launch.server import ENVIRONMENT, SOCKET, ServerSpec, SocketDir
+from sft.engine.versions import installed_vllm
 from sft.engine.worker import watchdog
 from sft.errors import InputError
 from sft.settings.api_key import API_KEY
@@ -77,6 +78,7 @@ class ProcessLauncher:
                 "package's `vllm` extra, or accept slow evaluations with --engine transformers."
             )
         self._executable = found
+        self.vllm_version = installed_vllm(Path(found))
 
     def start(self, spec: ServerSpec) -> ChildProcess:
         model = spec.shared_dir / "model"

@@ -65,6 +65,9 @@ class Server(Protocol):
 class Launcher(Protocol):
     """Where servers run."""
 
+    vllm_version: str | None
+    """None where finding it out would take time."""
+
     def start(self, spec: ServerSpec, /) -> Server: ...
 
 

@@ -1,5 +1,7 @@
 """Choose a vLLM image, and start `vllm serve` in a container of it."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -11,9 +13,10 @@ from docker.errors import NotFound
 
 from sft.engine.launch.docker.daemon import DOCKER_ERRORS, Container, connect, describe_error, pull
 from sft.engine.launch.docker.host import CONTAINER_VARIABLE, HostContainer
-from sft.engine.launch.docker.spec import LABEL, ContainerSpec, check_shared_mount, mount_shared_dir
+from sft.engine.launch.docker.spec import LABEL, ContainerSpec, mount_shared_dir, probe_container
 from sft.engine.launch.driver import CudaVersion, driver_cuda
 from sft.engine.launch.server import SOCKET, ServerSpec, SocketDir
+from sft.engine.versions import check_vllm_version
 from sft.engine.worker import watchdog
 from sft.errors import InputError
 
@@ -44,6 +47,10 @@ class DockerLauncher:
             self.host = HostContainer.find(api)
             self._architecture = api.version()["Arch"]
         self.image = image or choose_stock_image(driver_cuda(), self._architecture)
+        # Until `prepare` has looked inside, only the name of a stock image tells.
+        stock = re.match(r"vllm/vllm-openai:v(\d+\.\d+\.\d+)", self.image)
+        self.vllm_version = stock[1] if stock else None
+        self.transformers_version: str | None = None
         self._prepared: dict[Path, ContainerSpec] = {}
 
     def inspect_image(self) -> dict[str, Any] | None:
@@ -61,18 +68,23 @@ class DockerLauncher:
         spec = ContainerSpec(self.host, self.inspect_image() or self._pull_image(), shared_dir)
         shared_dir.mkdir(parents=True, exist_ok=True)
         _remove_unstarted_containers(spec.label)
-        if reason := check_shared_mount(spec):
+        if isinstance(found := probe_container(spec), str):
             remedy = "Put --output_dir on a local disk or a Docker volume, and use an image that has python3."
             if self.host.info is None:
                 remedy += f" If sft runs in a container, set {CONTAINER_VARIABLE} to its name."
             raise InputError(
-                f"A container of {self.image} cannot share {shared_dir.parent} with the trainer ({reason}). {remedy}"
+                f"A container of {self.image} cannot share {shared_dir.parent} with the trainer ({found}). {remedy}"
             )
+        self.vllm_version, self.transformers_version = found.get("vllm"), found.get("transformers")
         self._prepared[shared_dir] = spec
         return spec
 
     def start(self, spec: ServerSpec) -> "DockerServer":
-        return DockerServer(self.prepare(spec.shared_dir), spec)
+        container_spec = self.prepare(spec.shared_dir)
+        if self.vllm_version:  # It may not have been known until now.
+            config = json.loads((spec.shared_dir / "model/config.json").read_bytes())
+            check_vllm_version(self.vllm_version, config.get("model_type", ""))
+        return DockerServer(container_spec, spec)
 
     def _pull_image(self) -> dict[str, Any]:
         with _docker_api() as api:

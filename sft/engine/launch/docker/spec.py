@@ -5,6 +5,7 @@ reach that socket through our /proc entries.
 """
 
 import inspect
+import json
 import os
 import secrets
 import shutil
@@ -144,8 +145,8 @@ def _is_forwarded(variable: str) -> bool:
     return variable.startswith("VLLM_") and _SECRET_WORDS.isdisjoint(variable.split("_"))
 
 
-def check_shared_mount(spec: ContainerSpec) -> str | None:
-    """Run `mount_probe` in a container like vLLM's. Returns why it does not share `shared_dir`, or None if it does."""
+def probe_container(spec: ContainerSpec) -> dict[str, str] | str:
+    """Run `mount_probe` in a container like vLLM's. Returns its versions, or why it does not share `shared_dir`."""
     try:
         with closing(SocketDir(spec.shared_dir)) as socket_dir, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(socket_dir.shortcut / mount_probe.SOCKET))
@@ -157,7 +158,7 @@ def check_shared_mount(spec: ContainerSpec) -> str | None:
         return str(error)
 
 
-def _run_probe(spec: ContainerSpec, folder: Path) -> str | None:
+def _run_probe(spec: ContainerSpec, folder: Path) -> dict[str, str] | str:
     nonce = secrets.token_hex()
     (folder / mount_probe.NONCE_FILE).write_text(nonce)
     log = folder / "log"
@@ -169,6 +170,6 @@ def _run_probe(spec: ContainerSpec, folder: Path) -> str | None:
             return f"a trial container did not end in {TIMEOUT_SECONDS} s"
     echo = folder / mount_probe.ECHO_FILE
     if echo.exists() and echo.read_text() == nonce:
-        return None
+        return json.loads((folder / mount_probe.VERSIONS_FILE).read_bytes())
     lines = log.read_text(errors="replace").splitlines()
     return lines[-1] if lines else "what it writes does not arrive here"
