@@ -13,6 +13,8 @@ from transformers import PreTrainedConfig
 
 _BLOCK_SIZES = (16, 32, 64, 128)
 """In tokens. The first is the usual one, and some attention kernels and the CPU ask for the others."""
+_MOST_STATES = 3
+"""For prefix caching, a sequence may hold its state at the end of a block and of its prompt, beside the current one."""
 _RECURRENT = ("linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding")
 _WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")
 _WINDOW_FIELDS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
@@ -66,17 +68,20 @@ class KvCache:
         return self._allocate(tokens, _BLOCK_SIZES[0], states=1, in_flight=0)
 
     def most(self, tokens: int) -> int:
-        """With prefix caching, a sequence holds a second state as it passes the end of a block."""
+        """For a sequence of this length at any moment."""
         if self._is_uniform:
             return (tokens + _BLOCK_SIZES[0]) * self._per_token
-        return self._allocate(tokens, _BLOCK_SIZES[0], states=2, in_flight=0)
+        return self._allocate(tokens, _BLOCK_SIZES[0], states=_MOST_STATES, in_flight=0)
 
     def least(self, max_model_len: int, batched_tokens: int) -> int:
         """Without this much, vLLM does not start. A window frees nothing for the two batches that are in flight."""
         if self._is_uniform:
             return (max_model_len + 2 * _BLOCK_SIZES[-1]) * self._per_token
-        # vLLM never hands out its first block.
-        return max(self._allocate(max_model_len, size, 2, 2 * batched_tokens, unused=1) for size in _BLOCK_SIZES)
+        in_flight = 2 * batched_tokens
+        return max(
+            self._allocate(max_model_len, size, _MOST_STATES, in_flight) + self._block_bytes(size)  # One is never used.
+            for size in _BLOCK_SIZES
+        )
 
     def max_sequences(self, cache_bytes: int) -> int | None:
         """The most that can each have a state. vLLM refuses to start with more than it has blocks."""
@@ -84,6 +89,11 @@ class KvCache:
             return None
         blocks = min(cache_bytes // self._block_bytes(size) for size in _BLOCK_SIZES)
         return max(1, min(blocks, cache_bytes // self.usual(1)))
+
+    @property
+    def min_batched_tokens(self) -> int:
+        """States are cached at the ends of blocks, so a batch must hold a whole one."""
+        return self._block_size(_BLOCK_SIZES[-1]) if self.attention else 0
 
     @property
     def _is_uniform(self) -> bool:
@@ -111,9 +121,9 @@ class KvCache:
     def _block_bytes(self, multiple: int) -> int:
         return self._group_size * self._page_bytes(multiple)
 
-    def _allocate(self, tokens: float, multiple: int, states: int, in_flight: int, unused: int = 0) -> int:
+    def _allocate(self, tokens: float, multiple: int, states: int, in_flight: int) -> int:
         page = self._page_bytes(multiple)
-        blocks = unused + states * ceil(self.recurrent_layers / self._group_size)
+        blocks = states * ceil(self.recurrent_layers / self._group_size)
         for layer, count in Counter(self.attention).items():
             block_size = self._block_size(multiple) if page % layer.per_token else page // layer.per_token
             held = ceil(tokens / block_size)

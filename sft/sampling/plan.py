@@ -209,6 +209,7 @@ def _size_on_gpu(candidate: _Candidate, model: Footprint, need: _KvCacheNeed, gp
     """The largest engine that there is room for while it generates."""
     asleep = SLEEPING_EAGER_ENGINE if candidate.enforce_eager else SLEEPING_ENGINE
     batched_tokens = _EAGER_BATCHED_TOKENS if candidate.enforce_eager else _BATCHED_TOKENS
+    batched_tokens = max(batched_tokens, model.kv_cache.min_batched_tokens)
     engine = asleep + candidate.engine_weights(model) + model.activations.in_engine(batched_tokens)
     staying = {"park_nothing": model.weights + model.optimizer, "park_optimizer": model.weights}
     trainer = candidate.graph_bytes + staying.get(candidate.mode, model.adapters)
@@ -233,7 +234,7 @@ def _size_on_cpu(need: _KvCacheNeed, cache: KvCache) -> EngineSize:
     return EngineSize(
         max_model_len=need.max_model_len,
         max_num_seqs=min(need.sequences, 64, cache.max_sequences(kv_cache) or 64),
-        max_num_batched_tokens=max(need.max_model_len, 2048),
+        max_num_batched_tokens=max(need.max_model_len, _EAGER_BATCHED_TOKENS, cache.min_batched_tokens),
         kv_cache_bytes=kv_cache,
         gpu_memory_utilization=None,
     )

@@ -1,8 +1,9 @@
 import pytest
 from transformers import LlamaConfig
 
-from sft.engine.gpus import choose_tp_size, first_gpus, replica_gpus
+from sft.engine.gpus import choose_tp_size, first_gpus, max_num_seqs_flags, replica_gpus
 from sft.errors import InputError
+from tests.support.published import published_config
 
 GB = 10**9
 
@@ -42,3 +43,22 @@ def test_replicas_get_neighbouring_gpus_and_no_more_than_there_are(monkeypatch):
     assert [list(own) for own in replica_gpus(first_gpus(4), 4, 2)] == [[0, 1], [2, 3]]
     with pytest.raises(InputError, match="more than the 5 visible"):
         first_gpus(6)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "tp_size", "memory", "least", "most"),
+    [
+        ("qwen3.5-27b", 52, 1, 80, 32, 128),  # Its 20 GiB hold 418 blocks, where vLLM would want 1,024.
+        ("qwen3.5-27b", 52, 2, 80, 256, 512),
+        ("qwen3.5-4b", 9, 1, 40, 256, 256),
+        ("lfm2-1.2b", 3, 1, 80, 1024, 1024),
+    ],
+)
+def test_a_served_hybrid_is_asked_for_no_more_sequences_than_have_a_state(name, weights, tp_size, memory, least, most):
+    flag, sequences = max_num_seqs_flags(published_config(name), weights << 30, tp_size, memory << 30)
+    assert flag == "--max-num-seqs"
+    assert least <= int(sequences) <= most
+
+
+def test_any_other_served_model_keeps_vllms_default():
+    assert not max_num_seqs_flags(published_config("gemma3-4b"), 8 << 30, 1, 80 << 30)

@@ -40,6 +40,8 @@ PUBLISHED = {
     "lfm2-1.2b": {
         "model_type": "lfm2",
         **_text(16, 2048, 12288, 32, 8, 64, 65_536, layer_types=_LFM2_LAYERS, conv_dim=2048),
+        "block_dim": 2048,
+        "block_ff_dim": 12288,
     },
     "gemma3-4b": {
         "model_type": "gemma3",

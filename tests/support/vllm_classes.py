@@ -33,6 +33,9 @@ from vllm.model_executor.layers.fused_moe import config as moe_config_module
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend, backend_to_kernel_cls
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.core import kv_cache_utils
 
 
 class _LikeCuda(CpuPlatform):
@@ -53,28 +56,51 @@ torch.accelerator.empty_cache = lambda: None
 
 
 @contextmanager
-def vllm_worker(folder, load_format):
-    """What our extension needs of a worker that has loaded `folder` in this format."""
+def _configured(folder, **flags):
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
     for name in (architecture, "TransformersForCausalLM"):  # vLLM would import each in a new process, to inspect it.
         if hasattr(ModelRegistry.models.get(name), "module_name"):
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    arguments = EngineArgs(str(folder), load_format=load_format, max_model_len=1024, enforce_eager=True)
-    config = arguments.create_engine_config()
+    config = EngineArgs(str(folder), enforce_eager=True, **flags).create_engine_config()
     gc.freeze()  # vLLM collects garbage twice in a load, which would take longer than the load.
     with set_current_vllm_config(config):
         _start_one_rank()
         distributed.initialize_model_parallel()
         try:
-            model = get_model(vllm_config=config)
-            yield SimpleNamespace(
-                get_model=lambda: model,
-                device=torch.device("cpu"),
-                model_config=config.model_config,
-                parallel_config=config.parallel_config,
-            )
+            yield config
         finally:
             distributed.destroy_model_parallel()
+
+
+@contextmanager
+def vllm_worker(folder, load_format):
+    """What our extension needs of a worker that has loaded `folder` in this format."""
+    with _configured(folder, load_format=load_format, max_model_len=1024) as config:
+        model = get_model(vllm_config=config)
+        yield SimpleNamespace(
+            get_model=lambda: model,
+            device=torch.device("cpu"),
+            model_config=config.model_config,
+            parallel_config=config.parallel_config,
+        )
+
+
+def vllm_kv_cache(folder, cache_bytes, **flags):
+    """The cache that vLLM lays out in these bytes, and how many of the longest sequences it holds. Needs no weights."""
+    flags |= {"dtype": "bfloat16", "skip_tokenizer_init": True, "language_model_only": True}
+    with _configured(folder, **flags) as config:
+        config.scheduler_config.async_scheduling = True  # As on a GPU.
+        config.cache_config.kv_cache_layout = "LBHNC"
+        with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
+            initialize_model(vllm_config=config)
+        vllm.platforms.current_platform.update_block_size_for_backend(config)
+        specs = {
+            name: layer.get_kv_cache_spec(config)
+            for name, layer in config.compilation_config.static_forward_context.items()
+            if hasattr(layer, "get_kv_cache_spec") and not getattr(layer, "kv_sharing_target_layer_name", None)
+        }
+        (cache,) = kv_cache_utils.get_kv_cache_configs(config, [specs], [cache_bytes])
+        return cache, kv_cache_utils.get_max_concurrency_for_kv_cache_config(config, cache)
 
 
 @cache

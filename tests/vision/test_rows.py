@@ -175,3 +175,13 @@ def test_setups_that_would_drop_the_images_are_refused(prepared, vision_model, m
         prepared([ROW], model=bare)
     with pytest.raises(InputError, match="cannot give images to a paligemma model"):
         _ = ImageProcessor(str(bare), None, PaliGemmaConfig()).processor
+
+
+def test_the_plan_is_for_the_row_with_the_most_image_tokens(prepared):
+    two = ROW | {"image": ["blue.png", "blue.png"]}
+    long_text = TEXT_ROW | {"prompt": "ping " * 60}
+    none, one, most = (
+        prepared([long_text, *rows]).footprint.activations.tower for rows in ([], [ROW], [ROW, two, ROW])
+    )
+    assert none.saved.linear == 0 < one.saved.linear
+    assert most.saved.linear == pytest.approx(2 * one.saved.linear, rel=0.05)
