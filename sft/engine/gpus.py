@@ -9,7 +9,7 @@ import torch
 
 from sft.errors import InputError
 from sft.model.footprint import GIB
-from sft.model.kv_cache import KvCache
+from sft.model.kv_cache import KvCache, is_recurrent, layer_types
 from sft.settings.engine import GpuSettings
 
 logger = logging.getLogger(__name__)
@@ -86,10 +86,10 @@ def replica_gpus(gpus: Sequence[int], count: int, tp_size: int) -> list[Sequence
 
 def max_num_seqs_flags(config: Any, weight_bytes: int, tp_size: int, memory: int | None) -> list[str]:
     """For a vLLM that sizes its own cache. It does not start if its default is more sequences than have a state."""
-    if memory is None:
+    if memory is None or not any(map(is_recurrent, layer_types(config.get_text_config()))):
         return []
     room = int(0.9 * memory) - weight_bytes // tp_size
     cache_bytes = max(room - _OUTSIDE_KV_CACHE, room // 4)
     sequences = KvCache.of(config, torch.bfloat16.itemsize).per_tp_rank(tp_size).max_sequences(cache_bytes)
     default = 1024 if memory >= 70 * GIB else 256
-    return ["--max-num-seqs", str(min(sequences, default))] if sequences else []
+    return ["--max-num-seqs", str(min(sequences or default, default))]

@@ -137,7 +137,7 @@ def layer_types(text: PreTrainedConfig) -> list[str]:
     if types := getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None):
         return list(types)
     is_mamba = not hasattr(text, "num_attention_heads") and hasattr(text, "state_size")
-    return ["linear_attention" if is_mamba else "full_attention"] * text.num_hidden_layers
+    return ["linear_attention" if is_mamba else "full_attention"] * first_of(text, "num_hidden_layers")
 
 
 def has_attention(layer_type: str) -> bool:

@@ -45,9 +45,9 @@ class LayerSize:
 def layer_sizes(model: Model) -> list[LayerSize]:
     text, layers = model.config.get_text_config(), decoder_layers(model)
     types = layer_types(text)
-    last = min(len(types), text.num_hidden_layers) - 1  # A few models have more modules in the list than layers.
-    indices = (min(index, last) for index in range(len(layers)))
-    return [_layer_size(layer, types[i], text.per_layer_config[i]) for layer, i in zip(layers, indices, strict=True)]
+    count = min(len(types), text.num_hidden_layers)
+    # A few models run their layers several times.
+    return [_layer_size(layers[i % len(layers)], types[i], text.per_layer_config[i]) for i in range(count)]
 
 
 def decoder_layers(model: Model) -> list[torch.nn.Module]:

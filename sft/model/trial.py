@@ -16,6 +16,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _META = torch.device("meta")
+_MAX_OPERATIONS = 10_000
+"""A layer that loops over tokens would take many seconds. This is no time limit, since all ranks must plan alike."""
 
 
 @dataclass
@@ -45,7 +47,8 @@ class Trial:
         """For each layer of the language model."""
         tokens, mask = torch.zeros(rows, length, dtype=torch.long), torch.ones(rows, length, dtype=torch.long)
         mask[:, -1] = 0  # With padding, keys and values are repeated for each query head.
-        with self._counting():
+        # The mask itself is left out. A row so long that it matters is alone in its batch, and so has none.
+        with self._counting(with_masks=False):
             self._decoder(input_ids=tokens, attention_mask=mask, use_cache=False)
         return self._layers
 
@@ -56,14 +59,14 @@ class Trial:
             raise _ReachedDecoderError
 
         inputs = tree_map(lambda value: value.to(_META, self._dtype) if _is_float(value) else value, dict(inputs))
-        with self._decoder.register_forward_pre_hook(stop), self._counting():
+        with self._decoder.register_forward_pre_hook(stop), self._counting(with_masks=True):
             rest = self._current
             with suppress(_ReachedDecoderError):
                 self._model(**inputs, use_cache=False)
         return self._layers, rest
 
     @contextmanager
-    def _counting(self) -> Iterator[None]:
+    def _counting(self, with_masks: bool) -> Iterator[None]:
         self._layers, self._current, self._seen, self._results = [], Saved(), set(self._weights), {}
         with ExitStack() as stack:
             for layer in self._kinds:
@@ -72,7 +75,7 @@ class Trial:
             stack.enter_context(torch.random.fork_rng(devices=[]))  # Some layers draw a number, to be dropped.
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._count_saved, lambda tensor: tensor))
-            stack.enter_context(_AsOnGpu(self._dtype))
+            stack.enter_context(_AsOnGpu(self._dtype, with_masks))
             stack.enter_context(_RealIndices(self._count_made))
             yield
 
@@ -109,9 +112,13 @@ class _RealIndices(TorchDispatchMode):
     def __init__(self, on_result: Callable[[torch.Tensor], None]) -> None:
         super().__init__()
         self._on_result = on_result
+        self._operations = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self._operations += 1
+        if self._operations > _MAX_OPERATIONS:
+            raise NotImplementedError(f"it takes more than {_MAX_OPERATIONS} operations")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if not any(tensor.is_meta for tensor in tensors):
             result = func(*args, **kwargs)
@@ -129,9 +136,10 @@ class _RealIndices(TorchDispatchMode):
 class _AsOnGpu(TorchFunctionMode):
     """The meta device has neither autocast nor a fused attention kernel."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, with_masks: bool) -> None:
         super().__init__()
         self._dtype = dtype
+        self._with_masks = with_masks
 
     def _cast(self, values: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(value.to(self._dtype) if _is_float(value) else value for value in values)
@@ -141,8 +149,8 @@ class _AsOnGpu(TorchFunctionMode):
         if func is torch.Tensor.data_ptr:  # Triton would launch its kernel on a null pointer.
             raise NotImplementedError("a kernel from outside torch cannot run on the meta device")
         if func is functional.scaled_dot_product_attention:
-            mask = kwargs.get("attn_mask")
-            return _FusedAttention.apply(*self._cast(args[:3]), mask if _is_float(mask) else None)
+            mask = kwargs.get("attn_mask") if self._with_masks else None
+            return _FusedAttention.apply(*self._cast(args[:3]), None if mask is None else mask.to(_META, self._dtype))
         if func is functional.linear:
             args = self._cast(args)
         elif func is functional.layer_norm:

@@ -147,7 +147,5 @@ def test_the_estimate_is_near_the_peak_of_trls_step(tmp_path, capsys, name, chec
     trainer.training_step(model, dict(inputs))
     measured = torch.cuda.max_memory_allocated() - before
     with capsys.disabled():
-        print(
-            f"\n{name}, checkpointing {checkpointing}: {estimate / GIB:.3f} GiB estimated, {measured / GIB:.3f} measured"
-        )
+        print(f"\n{name}, {checkpointing=}: {estimate / GIB:.3f} GiB estimated, {measured / GIB:.3f} measured")
     assert 0.7 * measured < estimate < 2 * measured
