@@ -83,6 +83,7 @@ def test_the_plan_counts_16_bit_weights(folders):
     assert quantized.weights == 2 * tiny.model().num_parameters()
 
 
+@pytest.mark.slow
 def test_qlora_rounds_the_dequantized_weights(folders):
     model, expected = (load_model(info_of(folder), torch.float32, False, quantized=True) for folder in folders)
     assert model.is_loaded_in_4bit
