@@ -98,6 +98,30 @@ def test_compiled_and_captured_it_is_as_close_to_fp32_as_trl_in_bf16(tmp_path, n
     step.decoder.activation_checkpointing = True
     results.append(error(by_step(step, model, BATCHES[1]), exact[1]))
     print(f"{name}: TRL {of_trl:.3f}, ours {[round(one, 3) for one in results]}, trial {trial}, graphs {capturable}")
-    assert max(results) < max(2 * of_trl, 0.03) < 0.6
+    # Rounding may send a token to another expert, in either step.
+    has_experts = any("experts" in key for key in exact[0][1])
+    assert max(results) < max(2 * of_trl, 0.2 if has_experts else 0.03) < 0.6
     assert why_trial_fails(step, TOKENS) is None
     assert capturable or name in WAIT_FOR_THE_GPU or name.startswith("qwen3_5")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "nemotron_h"])
+def test_given_the_same_routing_our_experts_are_transformers_own(name):
+    from sft.training.step.experts import grouped_experts
+
+    experts = next(module for key, module in family_model(name).named_modules() if key.endswith(".experts"))
+    experts, torch_options = experts.bfloat16().float().cuda(), {"device": "cuda", "requires_grad": True}
+    hidden, weights = torch.randn(150, 128, **torch_options), torch.rand(150, 2, **torch_options)
+    routing = torch.rand(150, 3, device="cuda").topk(2).indices  # The last expert gets no token.
+    experts(hidden, routing, weights).square().sum().backward()
+    tensors = [hidden, weights, *experts.parameters()]
+    exact = [2 * tensor.grad for tensor in tensors]
+    experts.bfloat16()
+    for tensor in tensors:
+        tensor.grad.fill_(torch.nan if tensor.ndim == 3 else 0)
+    for has_gradient in (0, 1):
+        experts.has_gradient = torch.tensor(has_gradient, dtype=torch.int32, device="cuda")
+        grouped_experts(experts, hidden.bfloat16(), routing, weights.bfloat16()).square().sum().backward()
+    for tensor, wanted in zip(tensors, exact, strict=True):
+        assert (tensor.grad - wanted).norm() < 0.02 * wanted.norm()

@@ -36,13 +36,13 @@ def packed_attention(
     """Takes (1, head, token, head_dim) and gives (1, token, head, head_dim). `s_aux` holds each head's sink."""
     if attention_mask is not None:
         raise NotImplementedError("the model brings its own attention mask")
-    head_dim = query.shape[-1]
-    scale = head_dim**-0.5 if scaling is None else scaling
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)  # Some models rotate them in float32.
-    suits_flash = value.is_cuda and value.dtype == torch.bfloat16 and not softcap
-    suits_flash &= head_dim <= 256 and head_dim % 8 == 0 and value.shape[-1] == head_dim
-    is_plain = not sliding_window and s_aux is None
-    if not suits_flash or (is_plain and max_length_q >= _MIN_CUDNN_TOKENS and max_length_q == query.shape[2]):
+    if (
+        softcap
+        or not _suits_flash(query, value)
+        or (not sliding_window and s_aux is None and _suits_cudnn(query, max_length_q))
+    ):
         output = _masked_attention(query, key, value, seq_idx[0], cu_seq_lens_q, scale, sliding_window, softcap, s_aux)
         return output.transpose(1, 2).contiguous(), None
     query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
@@ -50,6 +50,16 @@ def packed_attention(
 
 
 AttentionInterface.register(ATTENTION, packed_attention)
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    if not value.is_cuda or value.dtype != torch.bfloat16:
+        return False
+    return not (query.shape[-1] > 256 or query.shape[-1] % 8 or query.shape[-1] != value.shape[-1])
+
+
+def _suits_cudnn(query: Tensor, max_seqlen: int) -> bool:
+    return max_seqlen >= _MIN_CUDNN_TOKENS and max_seqlen == query.shape[2]
 
 
 # torch.nn.attention.varlen wraps the same kernels, without sinks and with arguments that differ between versions.
