@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import cached_file
+from transformers.utils import cached_file, is_torchvision_available
 
 from sft.data.images import ImageRef
 from sft.errors import InputError, one_line
@@ -41,7 +41,7 @@ def load_processor(source: str, revision: str | None, config: Any) -> Any:
         _enable_pil_processors()
         processor_class = PROCESSOR_MAPPING.get(type(config), None)
         loader = AutoProcessor
-        if processor_class and "video_processor" in processor_class.get_attributes():
+        if processor_class and "video_processor" in processor_class.get_attributes() and not is_torchvision_available():
             loader = _without_video(processor_class)
         # A processor's remote code would not be copied to the engine or to best/.
         return loader.from_pretrained(source, revision=revision, trust_remote_code=False)

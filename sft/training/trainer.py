@@ -19,8 +19,9 @@ from sft.distributed.sharding import shard_model
 from sft.errors import InputError
 from sft.evaluation.best import write_best
 from sft.evaluation.schedule import EvalSchedule
+from sft.model.llama4 import expose_hidden_states
 from sft.model.load import load_checkpoint
-from sft.model.lora import adapter_parameters, check_mergeable, has_adapter
+from sft.model.lora import adapter_parameters, check_mergeable, has_adapter, unwrap_peft
 from sft.signals import Signals
 from sft.training.callbacks import EvalReporter
 from sft.training.checkpoint import Checkpointer
@@ -60,6 +61,7 @@ class Trainer(SFTTrainer):
         """TRL adds the adapter and picks the collator, so `build` is called after it, to make what depends on those."""
         self.signals, self._dist, self._sharded = Signals(), dist, sharded
         super().__init__(*trl_arguments, **trl_options)
+        expose_hidden_states(unwrap_peft(self.model))
         if self.args.world_size > 1:
             raise InputError(
                 "This trainer runs in one process. For several GPUs, use launcher.py or train_and_evaluate."

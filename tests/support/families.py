@@ -64,6 +64,7 @@ def _qwen_vision(model_type, text, tied=False, **vision):
 
 def _gemma4(text, vision, audio=None):
     shared = {"global_head_dim": 128, "final_logit_softcapping": 30.0, "vocab_size_per_layer_input": VOCAB_SIZE}
+    shared["pad_token_id"] = 0  # vLLM takes it for granted, in the layers' inputs for an image.
     tower = _TOWER | {"num_key_value_heads": 1, "position_embedding_size": 256, "default_output_length": 70}
     return {
         "model_type": "gemma4",
@@ -86,7 +87,7 @@ _QWEN3_5 = (
     | _rope(mrope_section=[3, 3, 2], mrope_interleaved=True, partial_rotary_factor=0.25)
     | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 )
-_GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 1 / 16}
+_GRANITE = {"embedding_multiplier": 1.5, "residual_multiplier": 0.75, "attention_multiplier": 1 / 16}
 
 _CONFIGS = {
     "llama3": {
@@ -199,6 +200,7 @@ _CONFIGS = {
 FAMILIES = tuple(_CONFIGS)
 VISION_FAMILIES = tuple(name for name, fields in _CONFIGS.items() if "vision_config" in fields)
 
+_PIXELS = {"do_rescale": True, "do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _QWEN_PROCESSOR = {
     "processor_class": "Qwen3VLProcessor",
     "image_processor": {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}
@@ -208,7 +210,7 @@ _QWEN_PROCESSOR = {
 _GEMMA4_PROCESSOR = {
     "processor_class": "Gemma4Processor",
     "image_seq_length": 70,
-    "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70},
+    "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70, "do_normalize": False},
     "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
     "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
 }
@@ -265,6 +267,8 @@ def family_model(name, dtype=torch.float32, seed=0):
                 tensor.normal_(std=0.05)
             else:
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
+            if name.startswith("gemma4") and key.endswith("k_norm.weight"):
+                tensor /= 8  # Its attention has no scale but this.
         # transformers would look for the image of such a token in an answer, so none must ever be the likeliest.
         model.get_output_embeddings().weight[_PLACEHOLDERS] *= 0.1
     return model
@@ -290,7 +294,13 @@ def save_family(name, folder, model=None):
             parts, "{% if message['content'] is string %}{{ message['content'] }}{% else %}" + parts
         )
         template = template.replace("{% endfor %}<|end|>", "{% endfor %}{% endif %}<|end|>")
+        processor = processor | {"image_processor": _PIXELS | processor["image_processor"]}
         (folder / "processor_config.json").write_text(json.dumps(processor))
     special = {"pad_token": "<|pad|>", "bos_token": "<|bos|>", "extra_special_tokens": named}
-    tiny.tokenizer(template, CONTROLS, **special).save_pretrained(folder)
+    if name.startswith("gemma4"):
+        special["pad_token"] = "<|eos|>"
+    tokenizer = tiny.tokenizer(template, CONTROLS, **special)
+    if name == "gemma3":  # vLLM looks these up by name.
+        tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    tokenizer.save_pretrained(folder)
     return folder

@@ -76,13 +76,11 @@ def _configured(folder, **flags):
 def vllm_worker(folder, load_format):
     """What our extension needs of a worker that has loaded `folder` in this format."""
     with _configured(folder, load_format=load_format, max_model_len=1024) as config:
-        model = get_model(vllm_config=config)
-        yield SimpleNamespace(
-            get_model=lambda: model,
-            device=torch.device("cpu"),
-            model_config=config.model_config,
-            parallel_config=config.parallel_config,
-        )
+        model, device = get_model(vllm_config=config), torch.device("cpu")
+        with set_current_vllm_config(None):  # A worker has none while it answers a call.
+            yield SimpleNamespace(
+                get_model=lambda: model, device=device, vllm_config=config, parallel_config=config.parallel_config
+            )
 
 
 def vllm_kv_cache(folder, cache_bytes, **flags):

@@ -85,7 +85,7 @@ class _Handlers:
         if self._update:  # vLLM's layers would count what an interrupted update loaded as part of this one.
             self.do_finish()
         reader = _BucketReader(self._device, self._groups)
-        self._update = _WeightUpdate(self._worker.get_model(), self._worker.model_config, self._device, reader)
+        self._update = _WeightUpdate(self._worker.get_model(), self._worker.vllm_config, self._device, reader)
 
     def do_take(self, parcel: dict[str, Any]) -> None:
         self._current_update().take(parcel)
@@ -206,7 +206,8 @@ class _WeightUpdate:
                 progress = layerwise.get_layerwise_info(module)
                 if _counts_exactly(module) and progress.can_load() and progress.load_numel:
                     self._unloaded.add(name)
-            layerwise.finalize_layerwise_reload(self._model, self._config)
+            layerwise.finalize_layerwise_reload(self._model, self._config.model_config)
+        _restore_constants(self._model, self._config)
         floats = self._float_parameters()
         has_nan = torch.stack([_has_nan(parameter) for parameter in floats.values()]).tolist()
         self._unloaded |= {name for name, bad in zip(floats, has_nan, strict=True) if bad}
@@ -217,6 +218,19 @@ class _WeightUpdate:
 
     def _float_parameters(self) -> dict[str, torch.Tensor]:
         return {name: p.data for name, p in self._model.named_parameters() if p.is_floating_point() and p.numel()}
+
+
+def _restore_constants(model: Any, config: Any) -> None:
+    """Tensors that are in no checkpoint, and that a dummy load makes random or a sleep drops."""
+    for zeros in getattr(model, "deepstack_input_embeds", ()):  # Qwen3-VL adds them to every token.
+        zeros.zero_()
+    for module in model.modules():
+        if type(module).__name__ == "FusedMMInputNorm":  # It normalizes the pixels of images.
+            from vllm.config import set_current_vllm_config
+            from vllm.model_executor.layers.fusion.mm_input_norm import build_mm_input_norm
+
+            with set_current_vllm_config(config):
+                module.load_state_dict(build_mm_input_norm(config.model_config).state_dict())
 
 
 def _reported_name(name: str) -> str:
