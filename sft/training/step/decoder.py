@@ -22,7 +22,8 @@ from sft.model.lora import Model, has_adapter, unwrap_peft
 from sft.training.step.attention import ATTENTION
 from sft.training.step.linear import AccumulatingLinear
 from sft.training.step.micro_batch import MicroBatch
-from sft.training.step.recurrent import separate_sequences, with_mixin
+from sft.training.step.mixin import add_mixin
+from sft.training.step.recurrent import separate_sequences
 
 _RECOMPILE_LIMIT = 256
 """Each kind of layer is compiled once, but one process may train several models."""
@@ -45,7 +46,7 @@ class PackedDecoder:
             if type(module) is torch.nn.Linear and module.weight.requires_grad and not has_adapter(model):
                 module.__class__ = AccumulatingLinear
             if isinstance(module, ParamWrapper):  # It makes a new class at each call, which would be compiled anew.
-                module.__class__ = with_mixin(type(module), _Uncompiled)
+                add_mixin(module, _Uncompiled)
             if isinstance(module, GradientCheckpointingLayer):
                 module.gradient_checkpointing = False
                 module.forward = partial(self._run_layer, module)
@@ -172,6 +173,6 @@ def _record_routers(decoder: PreTrainedModel) -> list[Any]:
     place = f".{(getattr(named, 'layer_name', None) or '').strip('.')}.".replace("..", ".")
     routers = [m for name, m in decoder.named_modules() if target and isinstance(m, target) and place in f".{name}."]
     for router in routers:
-        router.__class__ = with_mixin(type(router), _RecordingRouter)
+        add_mixin(router, _RecordingRouter)
         router.recorded = _Recorded(index)
     return routers

@@ -28,7 +28,7 @@ def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weig
     def project(inputs: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
         inputs = inputs.to(weight.dtype)
-        if isinstance(weight, torch.nn.Parameter) and weight.requires_grad:
+        if isinstance(weight, torch.nn.Parameter) and weight.grad is not None:
             pair = [tensor if module.is_transposed else tensor.mT for tensor in (weight.detach(), weight.grad)]
             output = _grouped_linear(inputs, *pair, ends, module.has_gradient)
         else:

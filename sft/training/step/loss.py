@@ -19,7 +19,7 @@ class ChunkedHead:
 
     def __init__(self, model: PreTrainedModel, loss: Loss, compiled: bool) -> None:
         head, config = model.get_output_embeddings(), model.config.get_text_config()
-        if type(head) is not torch.nn.Linear or head.bias is not None:
+        if [name for name, _ in head.named_parameters()] != ["weight"]:
             raise NotImplementedError("the LM head is more than one matrix")
         self._weight, self._loss = head.weight, loss
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)

@@ -4,7 +4,6 @@ transformers keeps packed sequences apart only with some kernels, and those wait
 """
 
 import sys
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import is_flash_linear_attention_available
+
+from sft.training.step.mixin import add_mixin
 
 _FORGETTING_LOG_DECAY = -40.0
 """It leaves 4e-18 of the state. The kernels add up these logs in float32, so a larger one would round the others."""
@@ -27,13 +28,7 @@ def separate_sequences(module: torch.nn.Module) -> None:
         forward = _ShortConv
     elif name in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet") and is_flash_linear_attention_available():
         forward = _GatedDeltaNet
-    module.__class__ = with_mixin(type(module), forward)
-
-
-@cache
-def with_mixin(original: type, mixin: type) -> type:
-    """One class for all such layers, so that they share their compiled code."""
-    return type(original.__name__, (mixin, original), {"__module__": original.__module__})
+    add_mixin(module, forward)
 
 
 class _ShortConv:
