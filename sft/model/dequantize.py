@@ -114,13 +114,14 @@ class _DequantizeFusedExperts(_Dequantize):
 class _Fp8Quantizer(FineGrainedFP8HfQuantizer):
     """Also reads experts that are saved fused, and scales under vLLM's name. transformers leaves both unscaled."""
 
-    def update_weight_conversions(self, weight_conversions: list[WeightTransform]) -> list[WeightTransform]:
+    def update_weight_conversions(self, weight_conversions: list[WeightTransform], *more: Any) -> list[WeightTransform]:
+        """Newer releases of transformers pass the model too."""
         fused = []
         for name in _FUSED_EXPERTS:
             own = [c for c in weight_conversions if isinstance(c, WeightConverter) and _reads_only(c, name)]
             operations = [_DequantizeFusedExperts(self), *(op for c in own for op in c.operations)]
             fused.append(WeightConverter([f"{name}$", f"{name}_scale_inv$"], name, operations))
-        others = super().update_weight_conversions(weight_conversions)
+        others = super().update_weight_conversions(weight_conversions, *more)
         for converter in others:
             if isinstance(converter, WeightConverter) and isinstance(converter.operations[0], Fp8Dequantize):
                 converter.operations[0] = _Dequantize(self)

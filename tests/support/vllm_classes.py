@@ -12,6 +12,7 @@ import tempfile
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -24,6 +25,10 @@ import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 
 vllm.platforms.current_platform = CpuPlatform()
+# Without Triton's CPU backend, vLLM 0.36 refuses an x86 machine.
+CpuPlatform.check_and_update_config = staticmethod(
+    patch("vllm.triton_utils.HAS_TRITON", True)(CpuPlatform.check_and_update_config)
+)
 
 from vllm import ModelRegistry, distributed
 from vllm.config import set_current_vllm_config
