@@ -4,6 +4,8 @@ import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
+from sft.model.llama4 import expose_hidden_states
+from sft.model.lora import unwrap_peft
 from sft.training.objectives import SftObjective
 from tests.support import tiny
 
@@ -19,6 +21,7 @@ def rows(lengths, seed=0):
 def stock_trainer(model, folder, batch, device="cpu", **more):
     args = SFTConfig(str(folder), **{"use_cpu": device == "cpu", "bf16": False, "gradient_checkpointing": False} | more)
     trainer = SFTTrainer(model, args, train_dataset=Dataset.from_list(batch), processing_class=tiny.tokenizer())
+    expose_hidden_states(unwrap_peft(trainer.model))
     trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = 1
     return trainer

@@ -55,7 +55,7 @@ def attend_without_sinks(*arguments, attend=attention._attend):
     return attend(*arguments[:-1], None)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("family", "name", "fault"),
     [

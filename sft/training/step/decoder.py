@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sft.model.lora import Model, has_adapter, unwrap_peft
+from sft.model.lora import Model, has_adapter
 from sft.training.step.attention import ATTENTION
 from sft.training.step.linear import AccumulatingLinear
 from sft.training.step.micro_batch import MicroBatch
@@ -32,7 +32,7 @@ _RECOMPILE_LIMIT = 256
 class PackedDecoder:
     def __init__(self, model: Model, compiled: bool, records_routers: bool) -> None:
         self.activation_checkpointing = False
-        self._decoder = decoder = _copy_modules(unwrap_peft(model).get_decoder()).train()
+        self._decoder = decoder = _copy_modules(_text_decoder(model)).train()
         self._compiled = compiled
         self._autocast = model.device.type == "cuda" and model.dtype == torch.bfloat16
         self._has_gradient = torch.zeros((), dtype=torch.int32, device=model.device)
@@ -125,6 +125,12 @@ def _compiler_settings() -> Iterator[None]:
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
+
+
+def _text_decoder(model: Model) -> PreTrainedModel:
+    """The innermost model that holds the embeddings. In Llama 4, `get_decoder` gives one that has the head too."""
+    embeddings = model.get_input_embeddings()
+    return [part for part in model.modules() if isinstance(part, PreTrainedModel) and embeddings in part.modules()][-1]
 
 
 def _copy_modules(decoder: PreTrainedModel) -> PreTrainedModel:
