@@ -91,9 +91,8 @@ def test_the_stream_and_best_give_vllm_the_tensors_of_an_ordinary_load(family, v
     model, renderer = load(save_family(family, tmp_path / "base"))
     save_config_and_tokenizer(model, renderer, tmp_path / "engine")
     adapted, merged = with_adapter(family, model)
-    other_model, _ = load(other)  # vLLM changes the class of a model that it runs on transformers' own code.
     cases = {
-        "all weights": (other_model, ordinary_load(other)),
+        "all weights": (load(other)[0], ordinary_load(other)),
         "LoRA": (adapted, ordinary_load(save_family(family, tmp_path / "merged", merged))),
     }
     assert differing(cases["LoRA"][1], ordinary_load(tmp_path / "base"))

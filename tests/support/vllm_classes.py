@@ -33,12 +33,14 @@ CpuPlatform.check_and_update_config = staticmethod(
 from vllm import ModelRegistry, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import config as moe_config_module
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend, backend_to_kernel_cls
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.transformers import base as transformers_backend
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.core import kv_cache_utils
 
@@ -57,6 +59,7 @@ def _triton_experts(moe_config):
 layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: None
 moe.select_unquantized_moe_backend = _triton_experts
 moe_config_module.current_platform = _LikeCuda()  # It would refuse Nemotron-H's experts, which have no gate.
+transformers_backend.support_torch_compile = lambda **_: lambda cls: cls  # It would change transformers' own class.
 torch.accelerator.empty_cache = lambda: None
 
 
@@ -67,6 +70,7 @@ def _configured(folder, **flags):
         if hasattr(ModelRegistry.models.get(name), "module_name"):
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     config = EngineArgs(str(folder), enforce_eager=True, **flags).create_engine_config()
+    rotary_embedding._ROPE_DICT.clear()  # Models would share their rotary embeddings.
     gc.freeze()  # vLLM collects garbage twice in a load, which would take longer than the load.
     with set_current_vllm_config(config):
         _start_one_rank()
