@@ -154,8 +154,8 @@ def _eager(size: LayerSize, itemsize: int) -> _Pass:
 
 
 def _compiled(size: LayerSize, itemsize: int) -> _Pass:
-    saved = _Size(size.merged_experts * itemsize, size.compiled * itemsize)
-    return _Pass(saved, _Size(linear=size.hidden * itemsize), _Size(2 * saved.fixed, 1.5 * saved.linear))
+    saved = _Size(linear=size.compiled * itemsize)
+    return _Pass(saved, _Size(linear=size.hidden * itemsize), _Size(linear=1.5 * saved.linear))
 
 
 def _measured(runs: Sequence[Saved], fit: Callable[..., _Size]) -> _Pass:

@@ -19,13 +19,13 @@ def expose_hidden_states(model: PreTrainedModel) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
             return patched(*args, **kwargs)
-        states = []
+        states: list[Any] = []
 
         def attach(_module: object, _inputs: object, output: Any) -> None:
-            output.last_hidden_state, output.router_logits = states[-1], None
+            output.last_hidden_state, output.router_logits = states[-1][0], states[-1].get("router_logits")
 
         with (
-            decoder.register_forward_hook(lambda _module, _inputs, output: states.append(output[0])),
+            decoder.register_forward_hook(lambda _module, _inputs, output: states.append(output)),
             model.register_forward_hook(attach),
         ):
             return patched(*args, **kwargs | {"logits_to_keep": 1})

@@ -36,6 +36,15 @@ def model_of(name):
     return model
 
 
+def with_adapter(model):
+    """On Qwen3-MoE, PEFT adapts the experts and the routers too."""
+    model = get_peft_model(model, LoraConfig(r=3, lora_alpha=6, target_modules="all-linear"))
+    for key, weight in model.named_parameters():
+        if "lora_B" in key:
+            weight.data = (0.02 * torch.randn_like(weight)).bfloat16().float()
+    return model
+
+
 def packed(trainer, max_tokens=256, checkpointing=False):
     coefficient = trainer.router_aux_loss_coef if trainer.aux_loss_enabled else 0
     return PackedStep(trainer.model, SFT.loss, max_tokens, checkpointing, coefficient)
@@ -56,6 +65,14 @@ def test_every_family_gets_trls_loss_and_gradients(tmp_path, monkeypatch, name):
     monkeypatch.setattr("sft.training.step.recurrent.is_flash_linear_attention_available", lambda: True)
     step = packed(trainer, checkpointing=True)
     torch.testing.assert_close(by_step(step, model, BATCHES[0]), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_experts_and_routers_gets_trls_gradients(tmp_path):
+    trainer = stock_trainer(with_adapter(family_model("qwen3_moe")), tmp_path, BATCHES[0])
+    expected = by_trl(trainer, BATCHES[0])
+    assert any("experts" in name for name in expected[1])
+    torch.testing.assert_close(by_step(packed(trainer), trainer.model, BATCHES[0]), expected, atol=1e-4, rtol=1e-3)
 
 
 def test_the_routers_loss_counts_and_leaves_padding_out(tmp_path):
@@ -84,7 +101,7 @@ def error(result, exact):
 def test_compiled_and_captured_it_is_as_close_to_fp32_as_trl_in_bf16(tmp_path, name, lora):
     model = model_of(name).bfloat16().float()
     if lora:
-        model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
+        model = with_adapter(model)
     trainer = stock_trainer(model, tmp_path, BATCHES[0], "cuda")
     exact = [by_trl(trainer, batch) for batch in BATCHES]
     model.bfloat16()
@@ -120,6 +137,7 @@ def test_given_the_same_routing_our_experts_are_transformers_own(name):
     experts.bfloat16()
     for tensor in tensors:
         tensor.grad.fill_(torch.nan if tensor.ndim == 3 else 0)
+    experts.adapters = {}
     for has_gradient in (0, 1):
         experts.has_gradient = torch.tensor(has_gradient, dtype=torch.int32, device="cuda")
         grouped_experts(experts, hidden.bfloat16(), routing, weights.bfloat16()).square().sum().backward()

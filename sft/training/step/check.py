@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from sft.model.forward import without_cudnn
 from sft.model.lora import Model, unwrap_peft
 from sft.training.objectives import Example
+from sft.training.step.decoder import text_decoder
 from sft.training.step.loss import router_loss
 from sft.training.step.micro_batch import pack
 from sft.training.step.packed import PackedStep
@@ -126,11 +127,16 @@ def _stock_loss(step: PackedStep, sequences: Sequence[Example]) -> Tensor:
     mask = padded([[1] * len(one.input_ids) for one in sequences])
     routers = {"output_router_logits": True} if step.router_aux_loss_coef else {}
     in_bf16 = base.device.type == "cuda" and base.dtype == torch.bfloat16
-    with without_cudnn(), torch.autocast("cuda", torch.bfloat16, enabled=in_bf16, cache_enabled=False):
+    of_decoder: dict[str, Any] = {}  # Not every model passes its routers' logits on.
+    with (
+        without_cudnn(),
+        torch.autocast("cuda", torch.bfloat16, enabled=in_bf16, cache_enabled=False),
+        text_decoder(base).register_forward_hook(lambda _, __, output: of_decoder.update(output)),
+    ):
         output = base(input_ids=tokens, attention_mask=mask, use_cache=False, **routers)
     logprobs = output.logits[:, :-1].float().log_softmax(-1).gather(-1, tokens[:, 1:, None])
     loss = step.loss(logprobs.flatten(), weights[:, 1:].flatten() / weights[:, 1:].sum())
-    if router_logits := output.get("router_logits"):
+    if router_logits := of_decoder.get("router_logits"):
         return loss + step.router_aux_loss_coef * router_loss(router_logits, mask, base.config)
     return loss
 

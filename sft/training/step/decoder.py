@@ -32,7 +32,7 @@ _RECOMPILE_LIMIT = 256
 class PackedDecoder:
     def __init__(self, model: Model, compiled: bool, records_routers: bool) -> None:
         self.activation_checkpointing = False
-        self._decoder = decoder = _copy_modules(_text_decoder(model)).train()
+        self._decoder = decoder = _copy_modules(text_decoder(model)).train()
         self._compiled = compiled
         self._autocast = model.device.type == "cuda" and model.dtype == torch.bfloat16
         self._has_gradient = torch.zeros((), dtype=torch.int32, device=model.device)
@@ -40,20 +40,20 @@ class PackedDecoder:
         decoder.config._attn_implementation = ATTENTION
         # Otherwise the first layer under an adapter would be compiled apart from the others.
         decoder.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+        self._overwritten = self._use_grouped_experts() if self._autocast else set()
         for module in decoder.modules():
             _ignore_batch_length(module)
             separate_sequences(module)
             if type(module) is torch.nn.Linear and module.weight.requires_grad and not has_adapter(model):
                 module.__class__ = AccumulatingLinear
-            if isinstance(module, ParamWrapper):  # It makes a new class at each call, which would be compiled anew.
-                add_mixin(module, _Uncompiled)
+            if type(module) is ParamWrapper:
+                add_mixin(module, _MergingAdapter)
             if isinstance(module, GradientCheckpointingLayer):
                 module.gradient_checkpointing = False
                 module.forward = partial(self._run_layer, module)
         parameters = dict.fromkeys(chain(decoder.parameters(), model.get_output_embeddings().parameters()))
         self.trained = [parameter for parameter in parameters if parameter.requires_grad]
         """Without those of a vision tower, which get no gradient from text."""
-        self._overwritten = self._use_grouped_experts() if self._autocast else set()
 
     def start_gradients(self, buffers: Sequence[Tensor] | None = None) -> None:
         """Before a step's first micro-batch. `buffers` are where the gradients of `trained` are to be."""
@@ -100,16 +100,9 @@ class PackedDecoder:
 
     def _use_grouped_experts(self) -> set[Tensor]:
         """Returns the weights whose gradients need no zeroing."""
-        from sft.training.step.experts import EXPERTS  # It imports Triton, which a machine without a GPU may lack.
+        from sft.training.step.experts import use_grouped_experts  # A machine without a GPU may lack Triton.
 
-        weights: set[Tensor] = set()
-        if self._decoder.config._experts_implementation == "grouped_mm":
-            self._decoder.config._experts_implementation = EXPERTS
-            for module in self._decoder.modules():
-                if hasattr(module, "is_transposed") and hasattr(module, "has_gate"):
-                    module.has_gradient = self._has_gradient
-                    weights |= {weight for weight in module.parameters(recurse=False) if weight.ndim == 3}
-        return weights
+        return use_grouped_experts(self._decoder, self._has_gradient)
 
 
 @cache
@@ -127,7 +120,7 @@ def _compiler_settings() -> Iterator[None]:
         yield
 
 
-def _text_decoder(model: Model) -> PreTrainedModel:
+def text_decoder(model: Model) -> PreTrainedModel:
     """The innermost model that holds the embeddings. In Llama 4, `get_decoder` gives one that has the head too."""
     embeddings = model.get_input_embeddings()
     return [part for part in model.modules() if isinstance(part, PreTrainedModel) and embeddings in part.modules()][-1]
@@ -149,10 +142,16 @@ def _ignore_batch_length(module: Any) -> None:
         module.attn_temperature_tuning = False
 
 
-class _Uncompiled:
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, *arguments: Any, **options: Any) -> Any:
-        return super().forward(*arguments, **options)  # type: ignore[misc]
+class _MergingAdapter:
+    """For an adapter on a bare parameter. PEFT's own forward pass makes a new class at each call."""
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        wrapper, merged = self, {}
+        while isinstance(wrapper, ParamWrapper):
+            (name,) = wrapper.active_adapters
+            merged[wrapper.parameter_name] = wrapper.get_param() + wrapper.get_delta_weight(name)
+            wrapper = wrapper.base_layer
+        return torch.func.functional_call(wrapper, merged, arguments, options, tie_weights=False)
 
 
 class _Recorded:

@@ -9,17 +9,43 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor
-from torch.nn.functional import grouped_mm
+from torch.nn.functional import grouped_mm, pad
 from transformers.integrations.moe import ExpertsInterface
 
-EXPERTS = "sft_grouped_mm"
+from sft.training.step.mixin import add_mixin
+
+_EXPERTS = "sft_grouped_mm"
 _BLOCK = 128
 _TOKENS_BLOCK = 32
 
 
+def use_grouped_experts(decoder: Any, has_gradient: Tensor) -> set[Tensor]:
+    """Returns the weights whose gradients are added to `weight.grad` if `has_gradient`, and otherwise replace it."""
+    if decoder.config._experts_implementation != "grouped_mm":
+        return set()
+    decoder.config._experts_implementation = _EXPERTS
+    all_experts = [module for module in decoder.modules() if hasattr(module, "has_gate")]
+    for experts in all_experts:
+        experts.has_gradient, experts.adapters = has_gradient, {}
+    for wrapper in decoder.modules():
+        if isinstance(wrapper, ParamWrapper) and wrapper.get_base_layer() in all_experts:
+            (name,) = wrapper.active_adapters
+            factors = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name]
+            wrapper.get_base_layer().adapters[wrapper.parameter_name] = factors
+            add_mixin(wrapper, _WithoutMerging)
+    return {weight for experts in all_experts for weight in experts.parameters(recurse=False) if weight.ndim == 3}
+
+
+class _WithoutMerging:
+    """PEFT would merge the adapter into a copy of all experts, and keep that for the backward pass."""
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Tensor:
+        return self.base_layer(*arguments, **options)
+
+
 def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """A weight's gradient is added to `weight.grad` if `module.has_gradient`, a tensor, and otherwise replaces it."""
     tokens, top_k = top_k_index.shape
     expert_ids, order = top_k_index.flatten().sort(stable=True)
     every_id = torch.arange(module.num_experts, device=hidden.device)
@@ -33,6 +59,8 @@ def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weig
             output = _grouped_linear(inputs, *pair, ends, module.has_gradient)
         else:
             output = grouped_mm(inputs, weight if module.is_transposed else weight.mT, offs=ends)
+        if name in module.adapters:
+            output = output + _low_rank(inputs, *module.adapters[name], ends)
         if not module.has_bias:
             return output
         # As a product, since the gradient of a lookup adds up in bf16 and in any order.
@@ -48,7 +76,15 @@ def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weig
     return (by_token * top_k_weights[..., None]).sum(1).to(hidden.dtype)
 
 
-ExpertsInterface.register(EXPERTS, grouped_experts)
+ExpertsInterface.register(_EXPERTS, grouped_experts)
+
+
+def _low_rank(inputs: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float, ends: Tensor) -> Tensor:
+    """PEFT stacks the experts' A as (expert, rank, in), and their B as (out, rank, expert)."""
+    down, up = lora_a.unflatten(0, (len(ends), -1)), lora_b.unflatten(1, (-1, len(ends))).permute(2, 1, 0)
+    padding = 0, 0, 0, -down.shape[1] % 8  # `grouped_mm` takes rows in multiples of 16 bytes.
+    down, up = (pad(factor.to(inputs.dtype), padding).contiguous() for factor in (down, up))
+    return grouped_mm(grouped_mm(inputs, down.mT, offs=ends) * scaling, up, offs=ends)
 
 
 def _scatter(rows: Tensor, places: Tensor) -> Tensor:
