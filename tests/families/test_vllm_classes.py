@@ -135,3 +135,10 @@ def test_a_missing_part_of_a_fused_parameter_is_noticed(missing, reported, layer
         unloaded = update(worker, [{name: t for name, t in bucket.items() if missing not in name}], tmp_path)
     assert unloaded
     assert all(reported in name for name in unloaded)
+
+
+def test_a_mistral_model_keeps_its_chat_template_beside_mistral_common(tmp_path):
+    """vLLM installs that package, and transformers then prefers `tekken.json`, which published models also have."""
+    folder = save_family("mistral3", tmp_path / "base")
+    (folder / "tekken.json").write_text("{}")
+    assert "[IMG]" in load_model_info(ModelSettings(model=str(folder))).tokenizer.chat_template
