@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-_GROUP = 32
+GROUP_SIZE = 32
 """So many values of a moment share one scale."""
 _GROUPS_IN_A_BLOCK = 64
 
@@ -28,10 +28,10 @@ def adamw_step(
     """`moments` are the first and its scales, then the second and its scales. `errors` go with bf16 weights."""
     (beta1, beta2), rate, size = group["betas"], group["lr"], weight.numel()
     correction = (1 - beta2**step) ** 0.5
-    _adamw[(triton.cdiv(size, _GROUP * _GROUPS_IN_A_BLOCK),)](
+    _adamw[(triton.cdiv(size, GROUP_SIZE * _GROUPS_IN_A_BLOCK),)](
         *(weight, errors, gradient, gradient_scale, *moments, size, float(beta1), float(beta2)),
         *(rate * correction / (1 - beta1**step), group["eps"] * correction, 1.0 - rate * group["weight_decay"]),
-        GROUP=_GROUP,
+        GROUP=GROUP_SIZE,
         GROUPS=_GROUPS_IN_A_BLOCK,
     )
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from flashoptim import FlashAdamW
+from flashoptim.optimizers import _MaybeQuantizedTensor
 
-from sft.training.adamw_kernel import adamw_step
+from sft.training.adamw_kernel import GROUP_SIZE, adamw_step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _MAX_SCALED_GRADIENT = 2**15
@@ -39,6 +40,16 @@ class CompensatedAdamW(FlashAdamW):
         norm = torch.nn.utils.get_total_norm(gradients) if norm is None else norm
         self._gradient_scale = (self._limit / (norm.float() + 1e-6)).clamp(max=1) * self._factor
         return norm
+
+    def _ensure_state_initialized(self, p: torch.Tensor, hparams: dict[str, Any]) -> None:
+        """The library would quantize zeros, with a kernel that it tunes anew for each size of weight."""
+        if not self.state[p]:
+            for name, spec in self.quantized_state_spec.items():
+                moment = _MaybeQuantizedTensor(None, signed=spec.signed, sqrt=spec.sqrt, softsign=spec.softsign)
+                moment._quantized = torch.zeros_like(p, dtype=torch.int8 if spec.signed else torch.uint8)
+                moment._scales = p.new_zeros(math.ceil(p.numel() / GROUP_SIZE), dtype=torch.float16)
+                self.state[p][name] = moment
+            super()._ensure_state_initialized(p, hparams)
 
     def _do_step(
         self, param: torch.Tensor, grad: torch.Tensor, errors: torch.Tensor | None, param_state: Any, hparams: Any

@@ -107,7 +107,8 @@ class PackedDecoder:
 
 @cache
 def compile_for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    """Mixed-order reductions apply only from some length on, so they would take a second compilation."""
+    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
 
 @contextmanager

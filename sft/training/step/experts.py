@@ -51,16 +51,20 @@ def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weig
     every_id = torch.arange(module.num_experts, device=hidden.device)
     ends = torch.searchsorted(expert_ids, every_id, right=True, out_int32=True)
 
+    def oriented(weight: Tensor) -> Tensor:
+        return weight if module.is_transposed else weight.mT
+
     def project(inputs: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
         inputs = inputs.to(weight.dtype)
         if isinstance(weight, torch.nn.Parameter) and weight.grad is not None:
-            pair = [tensor if module.is_transposed else tensor.mT for tensor in (weight.detach(), weight.grad)]
-            output = _grouped_linear(inputs, *pair, ends, module.has_gradient)
+            output = _grouped_linear(
+                inputs, oriented(weight.detach()), ends, oriented(weight.grad), module.has_gradient
+            )
         else:
-            output = grouped_mm(inputs, weight if module.is_transposed else weight.mT, offs=ends)
+            output = _grouped_linear(inputs, oriented(weight), ends, None, None)
         if name in module.adapters:
-            output = output + _low_rank(inputs, *module.adapters[name], ends)
+            output = output + _low_rank(inputs, ends, *module.adapters[name])
         if not module.has_bias:
             return output
         # As a product, since the gradient of a lookup adds up in bf16 and in any order.
@@ -79,12 +83,12 @@ def grouped_experts(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weig
 ExpertsInterface.register(_EXPERTS, grouped_experts)
 
 
-def _low_rank(inputs: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float, ends: Tensor) -> Tensor:
+def _low_rank(inputs: Tensor, ends: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float) -> Tensor:
     """PEFT stacks the experts' A as (expert, rank, in), and their B as (out, rank, expert)."""
     down, up = lora_a.unflatten(0, (len(ends), -1)), lora_b.unflatten(1, (-1, len(ends))).permute(2, 1, 0)
     padding = 0, 0, 0, -down.shape[1] % 8  # `grouped_mm` takes rows in multiples of 16 bytes.
     down, up = (pad(factor.to(inputs.dtype), padding).contiguous() for factor in (down, up))
-    return grouped_mm(grouped_mm(inputs, down.mT, offs=ends) * scaling, up, offs=ends)
+    return _grouped_linear(scaling * _grouped_linear(inputs, down.mT, ends, None, None), up, ends, None, None)
 
 
 def _scatter(rows: Tensor, places: Tensor) -> Tensor:
@@ -94,14 +98,17 @@ def _scatter(rows: Tensor, places: Tensor) -> Tensor:
 
 @torch.library.custom_op("sft::grouped_linear", mutates_args=())
 def _grouped_linear(
-    inputs: Tensor, weight: Tensor, weight_gradient: Tensor, ends: Tensor, has_gradient: Tensor
+    inputs: Tensor, weight: Tensor, ends: Tensor, weight_gradient: Tensor | None, has_gradient: Tensor | None
 ) -> Tensor:
-    """`weight` is (expert, in, out). `ends` says where each expert's rows of `inputs` end."""
-    return grouped_mm(inputs, weight, offs=ends)
+    """`weight` is (expert, in, out). `ends` says where each expert's rows of `inputs` end.
+
+    It is an operator also without a `weight_gradient`, since torch.compile gives `grouped_mm` strides that it refuses.
+    """
+    return grouped_mm(inputs.contiguous(), weight, offs=ends).contiguous()
 
 
 @_grouped_linear.register_fake
-def _grouped_linear_shape(inputs: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
+def _grouped_linear_shape(inputs: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return inputs.new_empty(inputs.shape[0], weight.shape[2])
 
 
@@ -146,15 +153,20 @@ def _outer_products(
     tl.store(tile, total.to(result.dtype.element_ty), inside)
 
 
-def _save_for_gradients(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], inputs[3])
-    ctx.weight_gradient, ctx.has_gradient = inputs[2], inputs[4]
+def _save_for_gradients(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, weight, ends, ctx.weight_gradient, ctx.has_gradient = inputs
+    is_trained = weight.requires_grad or ctx.weight_gradient is not None
+    ctx.save_for_backward(inputs[0] if is_trained else None, weight, ends)
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    inputs, weight, ends = ctx.saved_tensors
-    _write_gradient(ctx.weight_gradient, inputs, gradient, ends, ctx.has_gradient)
-    return grouped_mm(gradient.contiguous(), weight.mT, offs=ends), None, None, None, None
+    (inputs, weight, ends), of_weight = ctx.saved_tensors, None
+    if ctx.weight_gradient is not None:
+        _write_gradient(ctx.weight_gradient, inputs, gradient, ends, ctx.has_gradient)
+    elif ctx.needs_input_grad[1]:
+        of_weight = weight.new_empty(weight.shape)
+        _write_gradient(of_weight, inputs, gradient, ends, ends.new_zeros(()))
+    return _grouped_linear(gradient, weight.mT, ends, None, None), of_weight, None, None, None
 
 
 _grouped_linear.register_autograd(_gradients, setup_context=_save_for_gradients)
