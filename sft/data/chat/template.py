@@ -12,7 +12,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from sft.data.chat.template_patches import FALLBACK_TEMPLATE, patch_defaults, patch_system_as_text, patch_tools_as_text
+from sft.data.chat.template_patches import (
+    FALLBACK_TEMPLATE,
+    patch_clock,
+    patch_defaults,
+    patch_system_as_text,
+    patch_tools_as_text,
+)
 from sft.data.rows import ChatFeatures, Message, Row
 from sft.errors import InputError
 
@@ -76,14 +82,12 @@ class ChatTemplate:
         """Render with the tools and template arguments of `row`, or as a probe if there is none."""
         if row:
             self._check_system_turns(turns)
-        arguments: dict[str, Any] = {"strftime_now": self._now.strftime}
-        if row and row.template_args:
-            arguments |= row.template_args
+        arguments = (row.template_args if row else None) or {}
         try:
             return self._tokenizer.apply_chat_template(
                 self.format_messages(turns),
                 tools=row.tools if row else self._probe_tools,
-                chat_template=self.source,
+                chat_template=patch_clock(self.source, self._now),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 **arguments,
