@@ -1,6 +1,8 @@
 """Jinja that wraps a chat template. Changes are made in the template itself, so that `best/` renders the same way."""
 
 from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 FALLBACK_TEMPLATE = (
@@ -132,3 +134,14 @@ def patch_generation_prompt(template: str, answer: Mapping[str, Any], sentinel: 
         f"{{% set sft_head = {without_prefix if response_prefix else 'sft_head'} %}}"
         "{{ sft_head if sft_prompting else sft_text }}"
     )
+
+
+@lru_cache
+def patch_clock(source: str, now: datetime) -> str:
+    """The template with a `strftime_now` of its own. Newer releases of transformers pass no function to a template."""
+    if "strftime_now" not in source:
+        return source
+    directives = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZ"]
+    filters = "".join(f" | replace('{directive}', {now.strftime(directive)!r})" for directive in directives)
+    body = f"{{{{ format | replace('%%', '\\0'){filters} | replace('\\0', '%') }}}}"
+    return f"{{% macro strftime_now(format) %}}{body}{{% endmacro %}}\n{source}"  # Jinja drops that line break.
