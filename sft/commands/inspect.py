@@ -11,6 +11,7 @@ from sft.distributed.context import Distributed
 from sft.engine.launch.choice import choose_launcher
 from sft.log import log_to_stderr
 from sft.model.info import load_model_info
+from sft.run.adapter import resolve_adapter
 from sft.run.folder import RunFolder
 from sft.run.inherit import inherit_system_prompt
 from sft.run.record import Revisions
@@ -24,10 +25,10 @@ from sft.training.prepare import plan_job, render_splits
 def run(settings: InspectSettings) -> int:
     """Bad rows that `train` would refuse end this too, but only after all of them have been shown."""
     with log_to_stderr():
-        settings = inherit_system_prompt(settings)
+        settings = resolve_adapter(inherit_system_prompt(settings))
         splits, _ = load_pinned_rows(settings, pinned_revisions(RunFolder(settings.run_path)), apply_policy=False)
         scorer = load_selecting_scorer(settings, splits.evaluation)
-        info = load_model_info(settings)
+        info = load_model_info(settings).with_tokens(settings.add_tokens)
         rendered = render_splits(settings, info, splits)
     bad_rows = BadRows([*splits.bad_rows, *rendered.bad_rows])
     if not settings.json:

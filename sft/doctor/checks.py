@@ -33,6 +33,7 @@ from sft.errors import InputError
 from sft.model.footprint import Footprint
 from sft.model.info import ModelInfo, load_model_info
 from sft.model.load import meta_model, training_dtype
+from sft.run.adapter import resolve_adapter
 from sft.sampling.factory import engine_gpus
 from sft.settings import Settings
 from sft.training.optimizer import optimizer_name
@@ -92,7 +93,8 @@ def run_checks(settings: Settings) -> Iterator[CheckResult]:
     sizes = model_type = None
     try:
         if settings.model:
-            info = load_model_info(settings)
+            settings = resolve_adapter(settings)
+            info = load_model_info(settings).with_tokens(settings.add_tokens)
             sizes, model_type = Sizes.of(settings, info, optimizer_name(settings)), info.config.model_type
     except InputError as error:
         yield CheckResult("failure", "model", str(error))

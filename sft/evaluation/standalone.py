@@ -14,7 +14,7 @@ from sft.errors import InputError
 from sft.evaluation import load_tested_scorer
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
-from sft.run.inherit import ModelRef, locate_model, open_run, settings_from_run
+from sft.run.inherit import ModelRef, best_if_run, locate_model, open_run, settings_from_run
 from sft.run.output import check_not_input
 from sft.run.rows import load_run_rows, quiet_data_log, warn_of_other_rows
 from sft.scoring.scorer import Scorer
@@ -34,7 +34,7 @@ def evaluate_model(given: EvalSettings, explicit_flags: dict[str, Any]) -> Evalu
     for name in sorted(explicit_flags.keys() & flags_where(EvalSettings, training_only=True)):
         logger.warning("--%s does nothing here: no row is trained on, and no best step is picked.", name)
     output = files.check_writable(given.output) if given.output else None
-    model = locate_model(given.model)
+    model = locate_model(best_if_run(given.model))
     if model.names_run or not (model.record and model.record.has_flags):
         model = ModelRef(given.model)
     source_run = open_run(given.run) if given.run else model.run

@@ -8,6 +8,7 @@ from sft.data.rows import Row
 from sft.engine.llama_cpp_tools import CONVERT, QUANTIZE, SERVER, SPLIT, LlamaCpp, parts_of
 from sft.errors import InputError
 from sft.export import gguf
+from sft.export.hub.push import prepare_push, push_adapter
 from sft.export.output import format_size, move_into_place, staging_dir
 from sft.export.source import Source
 from sft.log import log_to_stderr
@@ -26,6 +27,7 @@ def export_run(settings: ExportSettings, output: Path) -> int:
         settings = settings.model_copy(update={"quantization": quantization})
 
     from sft.export import awq
+    from sft.export.adapter import write_adapter
     from sft.export.evaluate import ExportEvaluator
     from sft.export.merged import convert, write_merged
 
@@ -35,11 +37,19 @@ def export_run(settings: ExportSettings, output: Path) -> int:
             awq.require_llmcompressor()
             calibration_rows = source.splits.training  # Changed rows are refused now, and not after the merge.
         evaluator = ExportEvaluator(settings, source, tools, output) if settings.evaluate else None
+        prepare_push(settings)
         with staging_dir(output) as scratch:
-            merged = write_merged(source, scratch / "merged")
-            eval_set = evaluator.render(merged) if evaluator else None
-            move_into_place(convert(settings, source, merged, tools, calibration_rows, scratch), output)
+            is_adapter = settings.format == "adapter"
+            finished = scratch / "model"
+            model = write_adapter(source, finished) if is_adapter else write_merged(source, scratch / "merged")
+            eval_set = evaluator.render(model) if evaluator else None
+            if not is_adapter:
+                finished = convert(settings, source, model, tools, calibration_rows, scratch)
+            move_into_place(finished, output)
     print(f"Exported step {source.step} of {source.run.path} to {output} ({format_size(output)}).", flush=True)
+    if settings.push_to_hub:
+        with log_to_stderr():
+            push_adapter(settings.push_to_hub, source, output)
     if not (evaluator and eval_set):
         return 0
     with log_to_stderr():

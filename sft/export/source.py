@@ -48,6 +48,8 @@ class Source:
             raise InputError(f"{folder} is missing or damaged. `sft eval {run.path}` writes it again.")
         if not has_weights(folder):
             raise InputError(f"{folder} is missing or damaged. Restore it, or name another checkpoint. {there}")
+        if settings.format == "adapter":
+            _check_has_adapter(run.checkpoint(step))
         explicit_flags = settings.model_dump(include=_OVERRIDES, exclude_none=True)
         return cls(run, record, step, folder, run.evaluation(step), explicit_flags)
 
@@ -71,10 +73,17 @@ class Source:
         names = {name for group in groups for name in group.model_fields}
         return resolve(Settings, {name: value for name, value in flags.items() if name in names} | changes)
 
-    def copy_to(self, folder: Path) -> None:
+    def copy_to(self, folder: Path, *left_out: str) -> None:
         """It never links, because an edit of the export must not reach the run."""
-        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns(".*", *_TRAINER_FILES))
+        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns(".*", *_TRAINER_FILES, *left_out))
 
     def differs_from(self, checksum: str) -> bool:
         """Whether other weights answered at this step. False for a step that has no answers."""
         return bool(self.evaluation and self.evaluation.checksum not in (None, checksum))
+
+
+def _check_has_adapter(checkpoint: Path) -> None:
+    if not has_weights(checkpoint):
+        raise InputError(f"{checkpoint} is missing or damaged, and best/ holds no adapter. Use --format merged.")
+    if not locate_model(checkpoint).is_adapter:
+        raise InputError(f"{checkpoint.parent} trained all weights, so it has no adapter. Use --format merged.")

@@ -1,23 +1,26 @@
 """An adapter that `--model` names: which base model it belongs on, and merging it so as to give PEFT's logits."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model
-from peft.tuners.lora import LoraLayer
+from peft import PeftConfig, get_peft_model
 from peft.utils import load_peft_weights
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from sft.errors import InputError, one_line
 from sft.model.lora import is_adapted, set_adapter_weights
 from sft.model.revision import Repo, split_revision
+from sft.model.targets import layers_in_4_bits
+from sft.run.adapter import CONFIG_FILE, WEIGHT_FILES
 from sft.run.inherit import ModelRef, locate_model
 from sft.settings import ModelSettings
 from sft.settings.base import flags_where
 
-CONFIG_FILE = "adapter_config.json"
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+QUANTIZATION_FILE = "base_quantization_config.json"
+"""In an exported QLoRA adapter, the `BitsAndBytesConfig` of the base model that it was scored on."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +85,20 @@ def merge_saved_adapter(
 ) -> PreTrainedModel:
     """`vocab_size` counts the adapter's tokens. `device` is where training would round the weights to 4 bits."""
     name, config = adapter.repo.name, read_adapter_config(adapter.repo)
-    if not (file := next(filter(None, map(adapter.repo.find, _WEIGHT_FILES)), None)):
-        raise InputError(f"{name} has no {_WEIGHT_FILES[0]}. Use a whole copy.")
+    if not (file := next(filter(None, map(adapter.repo.find, WEIGHT_FILES)), None)):
+        raise InputError(f"{name} has no {WEIGHT_FILES[0]}. Use a whole copy.")
     weights = load_peft_weights(str(file.parent), device="cpu")
-    _resize_embeddings(base, _saved_vocab_size(base, weights) or vocab_size, adapter.base_vocab_size)
+    _resize_embeddings(base, saved_vocab_size(base, weights) or vocab_size, adapter.base_vocab_size)
     config.inference_mode, config.base_model_name_or_path = False, None
     model = get_peft_model(base, config).eval()
     set_adapter_weights(model, weights, name)
     if adapter.trained_in_4_bits:
-        _round_to_4_bits(model, device)
+        _round_to_4_bits(base, device)
     ties = {} if adapter.merges_in_place else _untie(base)
     try:
-        merged = model.merge_and_unload()
+        with warnings.catch_warnings():  # `_tie_again` settles that.
+            warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+            merged = model.merge_and_unload()
     except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise _not_mergeable(name, f"{one_line(error):.200}") from error
     _tie_again(merged, ties)
@@ -104,7 +109,7 @@ def _not_mergeable(name: str, reason: str) -> InputError:
     return InputError(f"{name} cannot be merged into its base model ({reason}). Use an adapter such as plain LoRA.")
 
 
-def _saved_vocab_size(base: PreTrainedModel, weights: dict[str, torch.Tensor]) -> int | None:
+def saved_vocab_size(base: PreTrainedModel, weights: dict[str, torch.Tensor]) -> int | None:
     """PEFT saves embeddings that were resized. They may be padded past the tokenizer's length, or cut down to it."""
     embeddings = (base.get_input_embeddings(), base.get_output_embeddings())
     for name, module in base.named_modules():
@@ -126,16 +131,13 @@ def _resize_embeddings(model: PreTrainedModel, size: int, own_size: int) -> None
             parameter[own_size:] = parameter[:own_size].mean(0, dtype=torch.float32)
 
 
-def _round_to_4_bits(model: PeftModel, device: torch.device) -> None:
-    """`--qlora` holds exactly the layers that it adapts in NF4."""
+def _round_to_4_bits(model: PreTrainedModel, device: torch.device) -> None:
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    for module in model.modules():
-        if isinstance(module, LoraLayer):
-            weight = module.get_base_layer().weight.data
-            rows = weight.T if getattr(module, "fan_in_fan_out", False) else weight
-            quantized = quantize_4bit(rows.contiguous().to(device), compress_statistics=True, quant_type="nf4")
-            rows.copy_(dequantize_4bit(*quantized))
+    for layer in layers_in_4_bits(model).values():
+        rows = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+        quantized = quantize_4bit(rows.contiguous().to(device), compress_statistics=True, quant_type="nf4")
+        rows.copy_(dequantize_4bit(*quantized))
     torch.cuda.empty_cache()
 
 

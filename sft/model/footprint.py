@@ -8,6 +8,7 @@ from sft.model.activations import Activations, ImageInputs
 from sft.model.kv_cache import KvCache
 from sft.model.layer_sizes import decoder_layers, element_count, expert_elements
 from sft.model.lora import Model, has_adapter
+from sft.model.targets import layers_in_4_bits
 
 GIB = 1 << 30
 COMPENSATED = "compensated AdamW"
@@ -53,7 +54,7 @@ class Footprint:
         config = model.config.get_text_config()
         trained = [p for p in model.parameters() if p.requires_grad and optim]
         gradients = sum(p.nbytes for p in trained)
-        to_quantize = [p for name, p in model.named_parameters() if quantized and name.endswith("base_layer.weight")]
+        to_quantize = [layer.weight for layer in layers_in_4_bits(model).values()] if quantized else []
         saved_by_4_bits = sum(p.nbytes - int(0.52 * p.numel()) for p in to_quantize)
         counts = [element_count(p) for p in model.parameters()]
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]

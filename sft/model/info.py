@@ -1,11 +1,13 @@
 """Everything about a model but its weights: config, tokenizer and stop tokens."""
 
+import copy
 import hashlib
 import json
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from sft.data.chat.template_patches import patch_defaults
 from sft.data.vision import ImageProcessor
 from sft.errors import InputError, one_line, suggestion
-from sft.model.adapter import CONFIG_FILE, SavedAdapter, find_base, is_trained_by_flags
+from sft.model.adapter import QUANTIZATION_FILE, SavedAdapter, find_base, is_trained_by_flags
+from sft.model.added_tokens import AddedTokens, add_tokens
 from sft.model.revision import Repo, split_revision
+from sft.run.adapter import CONFIG_FILE
 from sft.run.folder import RunFolder
-from sft.run.inherit import locate_model
+from sft.run.inherit import best_if_run, locate_model
 from sft.settings import ModelSettings, Settings
 from sft.settings.base import flags_where
 
@@ -42,6 +46,15 @@ class ModelInfo:
     format_1_revision: str
     """What the first release recorded for this model. It may be another model's too."""
     keeps_format_1_revision: bool
+    added_tokens: AddedTokens | None = None
+    """`config` and `tokenizer` count them, and the weights do not."""
+
+    def with_tokens(self, tokens: Sequence[str]) -> "ModelInfo":
+        if not tokens:
+            return self
+        config = copy.deepcopy(self.config)
+        tokenizer, added = add_tokens(tokens, self.tokenizer, config)
+        return replace(self, config=config, tokenizer=tokenizer, added_tokens=added)
 
     @cached_property
     def revision(self) -> str:
@@ -96,9 +109,10 @@ def load_model_info(settings: ModelSettings, revision: str | None = None) -> Mod
     saved_adapter = None
     if adapter:
         trained = locate_model(adapter.name)
-        in_4_bits = bool(trained.flags.get("qlora")) and not is_format_1
+        in_4_bits = bool(trained.flags.get("qlora") or adapter.find(QUANTIZATION_FILE)) and not is_format_1
         saved_adapter = SavedAdapter(adapter, text_config.vocab_size, in_4_bits, merges_in_place=is_format_1)
-        if tokenizer_repo is adapter and not (is_format_1 or is_trained_by_flags(trained)):  # As AutoPeftModel does.
+        keeps_size = is_format_1 or (is_trained_by_flags(trained) and not trained.flags.get("add_tokens"))
+        if tokenizer_repo is adapter and not keeps_size:  # As AutoPeftModel does.
             text_config.vocab_size = max(text_config.vocab_size, len(tokenizer))
     replace_pad_token_without_embedding(tokenizer, config)
     return ModelInfo(
@@ -118,8 +132,9 @@ def load_run_model_info(settings: Settings, run: RunFolder) -> tuple[Settings, M
     """Of the model that the run began with, at that revision. The settings get the run's flags for it."""
     record = run.read_record()
     assert record
-    names = {"model", "lora", "qlora", *flags_where(Settings, patches_base_model=True)}
-    settings = settings.model_copy(update={name: record.settings.get(name) for name in names})
+    flags = {name: record.settings.get(name) for name in ("model", *flags_where(Settings, patches_base_model=True))}
+    flags |= record.adapter_settings.model_dump()
+    settings = settings.model_copy(update=flags | {"output_dir": str(run.path)})
     if run.base.is_dir():
         info = load_model_info(settings.model_copy(update={"model": str(run.base)}))
         is_same = info.template_hash == split_revision(record.revisions.model)[2]
@@ -128,7 +143,7 @@ def load_run_model_info(settings: Settings, run: RunFolder) -> tuple[Settings, M
         is_same = info.revision == record.revisions.model
     if not is_same:
         raise InputError(f"{settings.model} has changed since {run.path} was trained on it. Restore it.")
-    return settings, info
+    return settings, info.with_tokens(settings.add_tokens)
 
 
 def vocab_size_of(config: PreTrainedConfig) -> int:
@@ -167,7 +182,7 @@ def context_length(config: PreTrainedConfig) -> int:
 
 def _find_repos(settings: ModelSettings, revision: str | None) -> tuple[Repo | None, Repo]:
     """The adapter, if `--model` is one, and the weights."""
-    name, (adapter_commit, base_commit, _) = settings.model, split_revision(revision)
+    name, (adapter_commit, base_commit, _) = best_if_run(settings.model), split_revision(revision)
     if not Repo(name, adapter_commit).find(CONFIG_FILE):
         return None, Repo.pinned(name, base_commit, "config.json")
     adapter = Repo.pinned(name, adapter_commit, CONFIG_FILE)

@@ -25,6 +25,7 @@ class LayerSize:
     routed: int
     """The copies of the hidden states that go to experts and come back."""
     adapter_inputs: int
+    """With the two outputs that DoRA saves for each layer, in float32."""
     merged_experts: int
     """PEFT adds an adapter to the experts' weights, and the sum is saved for the backward pass."""
 
@@ -101,6 +102,7 @@ def _layer_size(layer: torch.nn.Module, kind: str, config: PreTrainedConfig) -> 
         chosen = experts
     matrices = {name: p for name, p in layer.named_parameters() if p.ndim == 2}
     adapters = {name: p for name, p in matrices.items() if ".lora_A." in name}
+    dora_outputs = sum(p.numel() for name, p in layer.named_parameters() if ".lora_magnitude_vector." in name)
     dense = sum(element_count(p) for name, p in matrices.items() if "lora_" not in name and not _is_routed(name))
     heads, kv_heads, head_dim = attention_shape(config)
     attention = (heads + kv_heads) * head_dim if has_attention(kind) else 0
@@ -111,6 +113,6 @@ def _layer_size(layer: torch.nn.Module, kind: str, config: PreTrainedConfig) -> 
         inner=(dense + in_experts * chosen // experts) // hidden + attention + convolved,
         attention=attention,
         routed=2 * chosen * hidden if in_experts else 0,
-        adapter_inputs=sum(p.shape[1] for name, p in adapters.items() if not _is_routed(name)),
+        adapter_inputs=sum(p.shape[1] for name, p in adapters.items() if not _is_routed(name)) + 4 * dora_outputs,
         merged_experts=in_experts if any(map(_is_routed, adapters)) else 0,
     )

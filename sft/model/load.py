@@ -20,6 +20,7 @@ from transformers import (
 from sft.distributed.sharding import class_of, shard_like
 from sft.errors import InputError, one_line
 from sft.model.adapter import merge_saved_adapter
+from sft.model.added_tokens import add_token_rows
 from sft.model.dequantize import (
     dequantized_format,
     dequantizing_config,
@@ -28,8 +29,10 @@ from sft.model.dequantize import (
     without_quantization,
 )
 from sft.model.info import ModelInfo, takes_images, vocab_size_of
-from sft.model.lora import Model, add_adapter, cast_adapter, has_adapter, load_adapter
+from sft.model.lora import Model, cast_adapter, has_adapter, load_adapter
+from sft.model.new_adapter import add_adapter, add_saved_adapter
 from sft.model.weights import weight_stream
+from sft.run.adapter import starting_adapter
 from sft.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -45,11 +48,20 @@ def training_dtype() -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
 def load_model(
     info: ModelInfo, dtype: torch.dtype, trust_remote_code: bool, quantized: bool = False
 ) -> PreTrainedModel:
     """In RAM, or if `quantized` in 4 bits on the training device. An adapter that `--model` names is merged."""
     config = copy.deepcopy(info.config)
+    if info.added_tokens:  # `make_trainable` adds their rows.
+        config.get_text_config().vocab_size = info.added_tokens.base_vocab_size
+    vocab_size = vocab_size_of(config)
     if info.adapter:
         config.get_text_config().vocab_size = info.adapter.base_vocab_size
     options: dict[str, Any] = {"dtype": dtype, "revision": info.base_commit, "trust_remote_code": trust_remote_code}
@@ -66,7 +78,7 @@ def load_model(
             if hasattr(module, "support_avx512bf16_for_cpu"):  # It would repack the weights at the first evaluation.
                 module.support_avx512bf16_for_cpu = False
         if info.adapter:
-            return merge_saved_adapter(model, info.adapter, vocab_size_of(info.config), training_device())
+            return merge_saved_adapter(model, info.adapter, vocab_size, training_device())
         return model
     except InputError:
         raise
@@ -75,12 +87,18 @@ def load_model(
         raise InputError(f"Cannot load the weights of {name} ({one_line(error):.300}). Check --model.") from error
 
 
+def make_trainable(model: PreTrainedModel, info: ModelInfo, settings: Settings) -> Model:
+    """What `load_model` gave, with the run's new tokens and its adapter."""
+    add_token_rows(model, info.added_tokens)
+    return _with_adapter(model, info, settings)
+
+
 def load_run_model(info: ModelInfo, settings: Settings, move: Callable[[Model], None]) -> Model:
     """As training held it at step 0, ready for the run's checkpoints. `move` places it, unless it is in 4 bits."""
     model = load_model(info, training_dtype(), settings.trust_remote_code, quantized=bool(settings.qlora))
     if not settings.qlora:
         move(model)
-    model = add_adapter(model, settings)
+    model = make_trainable(model, info, settings)
     if settings.qlora:  # TRL holds the adapter of a quantized model in the compute dtype.
         cast_adapter(model, training_dtype())
     return model
@@ -99,7 +117,7 @@ def meta_model(info: ModelInfo, settings: Settings, dtype: torch.dtype) -> Model
     try:
         with torch.device("meta"):
             model = _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
-            return add_adapter(model, settings)
+            return _with_adapter(model, info, settings)
     except InputError:
         raise
     except ValueError as error:
@@ -162,11 +180,15 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _with_adapter(model: PreTrainedModel, info: ModelInfo, settings: Settings) -> Model:
+    token_ids = info.added_tokens.ids if info.added_tokens else []
+    if settings.adapter:
+        return add_saved_adapter(model, starting_adapter(settings), token_ids, len(info.tokenizer))
+    return add_adapter(model, settings, token_ids)
+
+
 def _in_4_bits(dtype: torch.dtype) -> dict[str, Any]:
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
-    return {"device_map": str(training_device()), "quantization_config": nf4}
+    return {"device_map": str(training_device()), "quantization_config": nf4_config(dtype)}
 
 
 def _load_all_weights(model_class: Any, source: str | None, **options: Any) -> tuple[PreTrainedModel, set[str]]:

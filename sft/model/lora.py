@@ -1,4 +1,4 @@
-"""PEFT adapters on a live model: making them, loading their checkpoints, and merging them out of place."""
+"""PEFT adapters on a live model: loading their checkpoints, and merging them out of place."""
 
 import copy
 import re
@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TypeAlias
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners import lora
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import load_peft_weights, set_peft_model_state_dict
-from peft.utils.other import AuxiliaryTrainingWrapper
-from transformers import PreTrainedConfig, PreTrainedModel
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
+from transformers import PreTrainedModel
 
 from sft.errors import InputError, one_line
-from sft.settings import RecipeSettings
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 ReadWeight = Callable[[torch.Tensor], torch.Tensor]
@@ -23,38 +23,13 @@ ReadWeight = Callable[[torch.Tensor], torch.Tensor]
 
 _SECOND_COPY = re.compile(r"\.(modules_to_save|token_adapter)\.")
 """With resized embeddings PEFT also saves the insides of their wrappers, under names that it does not read back."""
-_NOT_ADAPTED = {"llama4": ["router"], "llama4_text": ["router"], "nemotron_h": ["out_proj"]}
-"""By model type. Llama 4's router returns two tensors, and Mamba's kernels bypass the output layer's `forward`."""
-
-
-def lora_config(settings: RecipeSettings, model: PreTrainedConfig) -> LoraConfig | None:
-    """None if all weights are trained."""
-    if rank := settings.lora or settings.qlora:
-        return LoraConfig(
-            r=rank,
-            lora_alpha=2 * rank,
-            target_modules="all-linear",
-            exclude_modules=_NOT_ADAPTED.get(model.model_type),
-            task_type="CAUSAL_LM",
-        )
-    return None
-
-
-def add_adapter(model: Model, settings: RecipeSettings) -> Model:
-    """The model with a new adapter. Without `--lora` or `--qlora`, the model."""
-    if not (config := lora_config(settings, model.config)):
-        return model
-    adapted = get_peft_model(model, config)
-    if settings.qlora and adapted.active_peft_config.target_parameters:
-        raise InputError(
-            "--qlora cannot train this mixture of experts, because bitsandbytes does not quantize experts. Use --lora."
-        )
-    return adapted
 
 
 def cast_adapter(model: Model, dtype: torch.dtype) -> None:
-    for parameter in adapter_parameters(model):
-        parameter.data = parameter.data.to(dtype)
+    """As TRL does on a quantized model. DoRA's magnitudes stay in float32, or their updates would be rounded away."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and "lora_magnitude_vector" not in name:
+            parameter.data = parameter.data.to(dtype)
 
 
 def has_adapter(model: Model) -> bool:
@@ -67,6 +42,19 @@ def adapter_parameters(model: Model) -> list[torch.nn.Parameter]:
 
 def is_adapted(module: torch.nn.Module) -> bool:
     return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
+def trains_output_row(model: Model, token: int) -> bool:
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        return token in head.token_adapter.token_indices[model.active_adapter]
+    return any(parameter.requires_grad for parameter in head.parameters())
+
+
+def are_trained_as_one(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    """Whether PEFT keeps two tied modules tied, while it trains them whole or some of their rows."""
+    trained = [{p for p in module.parameters() if p.requires_grad} for module in (first, second)]
+    return isinstance(first, AuxiliaryTrainingWrapper) and bool(trained[0]) and trained[0] == trained[1]
 
 
 def unwrap_peft(model: Model) -> PreTrainedModel:
@@ -105,9 +93,10 @@ def check_mergeable(model: Model) -> None:
     base = unwrap_peft(model)
     if getattr(base, "is_quantized", False):
         adapted = [module for module in base.modules() if isinstance(module, BaseTunerLayer)]
+        adapted = [module for module in adapted if not isinstance(module, TrainableTokensLayer)]
         if not getattr(base, "is_loaded_in_4bit", False) or not all(map(_is_plain_lora, adapted)):
             raise InputError(
-                "Only 4-bit bitsandbytes layers under plain LoRA can reach the engine. Train this model unquantized."
+                "Only 4-bit bitsandbytes layers under LoRA or DoRA can reach the engine. Train this model unquantized."
             )
     if not has_adapter(model):
         if getattr(model, "_hf_peft_config_loaded", False):
@@ -126,6 +115,10 @@ def merged_tensors(module: torch.nn.Module, prefix: str, read: ReadWeight) -> It
     """The module's state dict, with adapters merged and 4-bit weights dequantized, both out of place."""
     if _is_plain_lora(module):
         yield from _merge_plain_lora(module, prefix, read)
+    elif isinstance(module, ModulesToSaveWrapper) and len(module.active_adapters) == 1:
+        yield from merged_tensors(module.modules_to_save[module.active_adapters[0]], prefix, read)
+    elif isinstance(module, TrainableTokensWrapper):
+        yield from _merge_token_rows(module.token_adapter, prefix, read)
     elif is_adapted(module):
         yield from merged_tensors(_merge_a_copy(module, read), prefix, read)
     elif getattr(module._parameters.get("weight"), "quant_state", None):
@@ -152,7 +145,10 @@ def _adapter_state(model: PeftModel) -> dict[str, torch.Tensor]:
 
 def _is_plain_lora(module: lora.LoraLayer) -> bool:
     linear = isinstance(module, lora.LoraLayer) and type(module).__name__ in ("Linear", "Linear4bit")
-    return linear and not module.lora_variant and not any(module.lora_bias.values())
+    if not linear or any(module.lora_bias.values()):
+        return False
+    # PEFT merges DoRA itself, but it would round a 4-bit layer again.
+    return not module.lora_variant or (type(module).__name__ == "Linear4bit" and all(module.use_dora.values()))
 
 
 def _merge_plain_lora(module: lora.LoraLayer, prefix: str, read: ReadWeight) -> Iterator[tuple[str, torch.Tensor]]:
@@ -162,7 +158,22 @@ def _merge_plain_lora(module: lora.LoraLayer, prefix: str, read: ReadWeight) -> 
         if name == f"{prefix}weight":
             for adapter in unmerged:
                 delta = module.get_delta_weight(adapter)
-                tensor = (tensor.to(delta.device) + delta).to(tensor.dtype)
+                merged = tensor.to(delta.device) + delta
+                if module.use_dora[adapter]:
+                    magnitude = module.lora_magnitude_vector[adapter].weight
+                    merged = torch.nn.functional.normalize(merged.float()) * magnitude[:, None]
+                tensor = merged.to(tensor.dtype)
+        yield name, tensor
+
+
+def _merge_token_rows(layer: TrainableTokensLayer, prefix: str, read: ReadWeight) -> Iterator[tuple[str, torch.Tensor]]:
+    """What PEFT calls the delta replaces the rows."""
+    for name, tensor in merged_tensors(layer.get_base_layer(), prefix, read):
+        if name == f"{prefix}weight":
+            for adapter in layer.active_adapters:
+                rows = layer.trainable_tokens_delta[adapter].detach()
+                places = torch.tensor(layer.token_indices[adapter], device=rows.device)
+                tensor = tensor.to(rows.device).index_copy(0, places, rows.to(tensor.dtype))
         yield name, tensor
 
 

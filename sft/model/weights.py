@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from sft.distributed.sharding import full_tensor
-from sft.model.lora import Model, ReadWeight, is_adapted, merged_tensors, unwrap_peft
+from sft.model.lora import Model, ReadWeight, are_trained_as_one, is_adapted, merged_tensors, unwrap_peft
 
 Bucket = dict[str, torch.Tensor]
 """Some of a model's weights, under their names in a checkpoint."""
@@ -47,11 +47,12 @@ def drain(stream: Iterable[object]) -> None:
 
 
 def tied_copies(model: Model) -> set[str]:
-    """The parameters that are tied to another, and so are not saved. An adapter on either one unties them."""
+    """The parameters that are tied to another, and so are not saved. LoRA on either one unties them."""
     base = unwrap_peft(model)
     ties: dict[str, str] = base.all_tied_weights_keys
-    if any(is_adapted(base.get_submodule(name.rpartition(".")[0])) for name in [*ties, *ties.values()]):
-        return set()
+    pairs = [[base.get_submodule(name.rpartition(".")[0]) for name in tie] for tie in ties.items()]
+    if any(is_adapted(module) for pair in pairs for module in pair):
+        return set(ties) if all(are_trained_as_one(*pair) for pair in pairs) else set()
     return {name for name, first in ties.items() if base.get_parameter(name) is base.get_parameter(first)}
 
 
@@ -66,13 +67,22 @@ def _checkpoint_tensors(model: Model, read: ReadWeight) -> Iterator[tuple[str, t
     unchanged = True
     for _, group in groupby(live, key=lambda item: match[0] if (match := _LAYER.match(item[0])) else ""):
         layer = dict(group)
-        saved = revert_weight_conversion(base, dict(layer))
+        saved = _revert_conversion(base, layer)
         if base.config.model_type == "qwen3_vl_moe":
             saved |= {name: saved[name].mT.contiguous() for name in layer if _is_left_transposed(name, layer, saved)}
         unchanged &= all(layer.get(name) is tensor for name, tensor in saved.items())
         yield from saved.items()
     if unchanged:
         _NEEDS_NO_CONVERSION.add(base)
+
+
+def _revert_conversion(base: PreTrainedModel, layer: Bucket) -> Bucket:
+    """transformers looks up some weights by name for their shapes, and would not find those under an adapter."""
+    base.get_parameter = lambda name: layer[name] if name in layer else type(base).get_parameter(base, name)
+    try:
+        return revert_weight_conversion(base, dict(layer))
+    finally:
+        del base.get_parameter
 
 
 def _is_left_transposed(name: str, live: Bucket, saved: Bucket) -> bool:

@@ -191,6 +191,15 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
 
+    @property
+    def starting_adapter(self) -> Path:
+        """A copy of `--adapter`."""
+        return self.path / "starting-adapter"
+
+    def has_begun(self) -> bool:
+        """Whether it holds weights. One that does not starts again, with any flags."""
+        return bool(self.checkpoints()) or self.best.exists()
+
     def checkpoints(self) -> list[int]:
         return _steps(self.path, r"checkpoint-(\d+)")
 

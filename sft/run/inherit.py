@@ -83,13 +83,26 @@ def locate_model(path: str | Path, *, local_only: bool = False) -> ModelRef:
     return ModelRef(str(folder), folder)
 
 
+def best_if_run(name: str) -> str:
+    """A run stands for its `best/`, unless a script has saved a model in the run folder itself."""
+    model = locate_model(name)
+    if not model.names_run or any(Path(name, file).exists() for file in ("config.json", "adapter_config.json")):
+        return name
+    _check_has_best(model, name)
+    return model.name
+
+
+def _check_has_best(model: ModelRef, name: str) -> None:
+    if model.names_run and not Path(model.name).is_dir():
+        raise InputError(f"{Path(name)} has no best/ yet. Finish the run, or name one of its checkpoints.")
+
+
 def resolve_model(settings: H) -> H:
     """`settings` with `--model` located. A model inside a run is prompted as that run prompted it."""
     model = locate_model(settings.model)
     if model.folder is None:
         return settings
-    if model.names_run and not model.folder.is_dir():
-        raise InputError(f"{Path(settings.model)} has no best/ yet. Finish the run, or name one of its checkpoints.")
+    _check_has_best(model, settings.model)
     names = ["system"]
     if model.is_adapter:
         names += sorted(flags_where(type(settings), patches_base_model=True))
@@ -107,7 +120,7 @@ def inherit_system_prompt(settings: S) -> S:
     if settings.system is not None or not model.run or model.flags.get("system") is None:
         return settings
     record = run.read_record()
-    if record and record.settings.get("system") is None and (run.checkpoints() or run.best.exists()):
+    if record and record.settings.get("system") is None and run.has_begun():
         return settings  # The first release began this run without it.
     logger.info("From the run in %s: --system.", model.run.path)
     return settings.model_copy(update={"system": model.flags["system"]})

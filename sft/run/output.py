@@ -12,7 +12,8 @@ from sft.run.folder import RunFolder
 from sft.settings.paths import named_paths
 
 _RUN_RECORDS = re.compile(
-    r"run\.json|test\.json|eval_steps|logs|best|base|checkpoint-\d+|set-aside-\w+|\.rows\.json|\.lock|\.exchange"
+    r"run\.json|test\.json|eval_steps|logs|best|base|starting-adapter|checkpoint-\d+|set-aside-\w+"
+    r"|\.rows\.json|\.lock|\.exchange"
 )
 _REPORT = "report.html"
 _START_OF_OUR_OUTPUT = re.compile(rb'\{\n "step": \d+,\n "status": |<!doctype html>', re.I)

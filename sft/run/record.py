@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from sft.run.selection import BestCheckpointPolicy
+from sft.settings.adapter import ALL_LINEAR, AdapterSettings
 
 FORMAT = 1
 
@@ -66,6 +67,14 @@ class RunRecord(_Stored):
     def has_flags(self) -> bool:
         """Whether `settings` holds the flags of `sft train`. `SFTTrainerWithVLLMEval` records only a few of them."""
         return "model" in self.settings
+
+    @property
+    def adapter_settings(self) -> AdapterSettings:
+        """A run that was begun before it could name its targets has PEFT's `all-linear`."""
+        flags = {name: value for name, value in self.settings.items() if name in AdapterSettings.model_fields}
+        if flags.get("lora") or flags.get("qlora"):
+            flags.setdefault("lora_target_modules", ALL_LINEAR)
+        return AdapterSettings(**flags)
 
     @property
     def policy(self) -> BestCheckpointPolicy:

@@ -55,9 +55,12 @@ def check_same_run(
 ) -> None:
     """Refuse to continue a run's checkpoints with other settings, data or model. An unset revision is not compared."""
     record = run.read_record()
-    if not run.checkpoints() and not run.best.exists():
+    if not run.has_begun():
         return
-    changes = _changed_flags(record.settings if record else {}, settings)
+    recorded = record.settings if record else {}
+    if record and record.has_flags:
+        recorded = record.adapter_settings.model_dump(mode="json") | recorded
+    changes = _changed_flags(recorded, settings)
     # A changed flag may be the only reason that the rows changed, so the flags are reported first.
     if not changes:
         changes = _changed_revisions(run.revisions(), revisions, data_difference)

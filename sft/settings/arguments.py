@@ -45,7 +45,7 @@ COMMANDS = {
     "generate": Command("Answer a file of prompts, to JSON Lines. Run it again to finish.", GenerateSettings),
     "serve": Command("Serve a model by OpenAI's API, until it is stopped.", ServeSettings),
     "chat": Command("Talk to that server, or to any other with OpenAI's API.", ChatSettings),
-    "export": Command("Write a run's best model as one to ship: merged, AWQ or GGUF.", ExportSettings, "run"),
+    "export": Command("Write a run's best model as one to ship: merged, adapter, AWQ or GGUF.", ExportSettings, "run"),
     "slurm": Command(
         "Submit train, generate or serve, with its flags, as a Slurm job.", SlurmSettings, "command", True
     ),

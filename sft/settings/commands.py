@@ -41,7 +41,7 @@ class EvalSettings(ModelSettings, DataSettings, EvaluationSettings, EngineSettin
     """A run folder, whose flags become the defaults. Without --model, its unscored evaluations are filled in."""
 
     model: Location = ""
-    """A Hub id, or a folder with a model, an adapter or a checkpoint. One inside a run takes that run's flags."""
+    """A Hub id, a model's or adapter's folder, a checkpoint, or a run for its best. A run's flags are the defaults."""
 
     dataset: Location = ""
     """The rows to answer: its test split, else its validation split, else all of it."""

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from sft.settings.base import Flag, Group, Location
+from sft.settings.training import check_repo_id
 
-_FORMAT_OF_FLAG = {"quantization": "gguf", "llama_cpp": "gguf", "calibration_rows": "awq"}
+_FORMAT_OF_FLAG = {"quantization": "gguf", "llama_cpp": "gguf", "calibration_rows": "awq", "push_to_hub": "adapter"}
 ENGINE_FLAGS = ("engine", "vllm_image", "vllm")
 
 
@@ -26,7 +27,7 @@ class _ExportScoring(Group):
     # These are not inherited from VllmSettings, which would add --gpus and accept a URL. It validates their values
     # later, when the export is evaluated.
     engine: Literal["auto", "docker", "process", "transformers"] = "auto"
-    """What answers from a merged or AWQ export, as in `sft generate`. llama-server answers from a GGUF."""
+    """What answers from an export, as in `sft generate`. llama-server answers from a GGUF."""
 
     vllm_image: str | None = None
     """The image of vLLM's container, which implies --engine docker."""
@@ -57,8 +58,8 @@ class ExportSettings(_ExportScoring, _MovedDatasets, Group):
     run: Location
     """A run, for its best step; one of its checkpoints; or a GGUF, to join its parts or quantize it."""
 
-    format: Literal["merged", "awq", "gguf"]
-    """merged: a folder for transformers and vLLM. awq: that folder in 4 bits. gguf: a file for llama.cpp."""
+    format: Literal["merged", "adapter", "awq", "gguf"]
+    """merged: for transformers and vLLM. adapter: LoRA alone, for PEFT. awq: merged, in 4 bits. gguf: for llama.cpp."""
 
     output: Location
     """The folder to make, or for gguf the file. It must not exist."""
@@ -71,6 +72,9 @@ class ExportSettings(_ExportScoring, _MovedDatasets, Group):
 
     calibration_rows: PositiveInt = 256
     """For awq, how many of the run's training rows to calibrate on."""
+
+    push_to_hub: Annotated[str | None, AfterValidator(check_repo_id)] = None
+    """For adapter, OWNER/NAME of a private repository to upload it to. The token comes from HF_TOKEN."""
 
     @model_validator(mode="after")
     def _check_unused_flags(self) -> Self:

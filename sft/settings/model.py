@@ -15,7 +15,7 @@ class ModelSettings(Group):
     """Model"""
 
     model: Location
-    """A Hub id or a folder that holds a model, or an adapter to merge into its base model."""
+    """A Hub id or a folder with a model, an adapter to merge into its base model, or a run for its best model."""
 
     trust_remote_code: Annotated[bool, Flag(loads_model=True, shared="value")] = False
     """Run the Python code that comes with the model."""

@@ -36,7 +36,7 @@ def same_value(flag: str, recorded: Any, given: Any) -> bool:
             was[2] == now[2] and _same_path(_module_file(was[0]), _module_file(now[0]))
             for was, now in zip(old, new, strict=True)
         )
-    return flag in ("model", "chat_template") and _same_path(recorded, given)
+    return flag in ("model", "adapter", "chat_template") and _same_path(recorded, given)
 
 
 def _same_path(recorded: str, given: str) -> bool:

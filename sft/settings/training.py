@@ -5,10 +5,9 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from sft.settings.adapter import AdapterSettings
 from sft.settings.base import Flag, Group, Location
 from sft.settings.parsing import parse_yaml
-
-DEFAULT_RANK = 16
 
 # Fields of SFTConfig that sft sets, each with what to do instead.
 _RESERVED_TRAINER_FIELDS = {
@@ -54,7 +53,7 @@ _RESERVED_TRAINER_FIELDS = {
 }
 
 
-class RecipeSettings(Group):
+class RecipeSettings(AdapterSettings, Group):
     """Training"""
 
     output_dir: Annotated[Location | None, Flag(affects_result=False)] = None
@@ -72,12 +71,6 @@ class RecipeSettings(Group):
     max_steps: Annotated[PositiveInt | None, Flag(shared="value")] = None
     """Train for this many steps instead of --epochs."""
 
-    lora: Annotated[PositiveInt | None, Flag(value_optional=True, shared="value")] = None
-    """Train a LoRA adapter of this rank (16 if given bare) instead of all weights."""
-
-    qlora: Annotated[PositiveInt | None, Flag(value_optional=True, shared="value")] = None
-    """Like --lora, on a base model held in 4 bits. Scores and best/ come from its 16-bit merge."""
-
     fast_step: Annotated[bool, Flag(affects_result=False)] = True
     """Train padding-free if the model supports it. `false` always uses TRL's own training step."""
 
@@ -92,11 +85,6 @@ class RecipeSettings(Group):
 
     trainer: dict[str, Any] = Field(default_factory=dict)
     """Fields of trl.SFTConfig, such as '{"weight_decay": 0.1, "report_to": "wandb"}'."""
-
-    @field_validator("lora", "qlora", mode="before")
-    @classmethod
-    def _parse_rank(cls, value: Any) -> Any:
-        return {"true": DEFAULT_RANK, "false": None}.get(str(value).lower(), value)
 
     @field_validator("trainer", mode="before")
     @classmethod
@@ -114,8 +102,6 @@ class RecipeSettings(Group):
 
     @model_validator(mode="after")
     def _check_recipe(self) -> Self:
-        if self.lora and self.qlora:
-            raise ValueError("--lora and --qlora are both given. Keep one.")
         if self.eval_steps > 1 and self.eval_steps % 1:
             raise ValueError("--eval_steps must be a whole number of steps, or a share below 1.")
         return self
@@ -126,6 +112,22 @@ class StoppingSettings(Group):
 
     patience: Annotated[PositiveInt | None, Flag(shared="value")] = None
     """End the run after this many scores in a row that do not beat the best before them. Default: never."""
+
+
+def check_repo_id(value: str | None) -> str | None:
+    if value is None:
+        return None
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    hint = "give OWNER/NAME, each of letters, digits and single _, - or . inside, as in ada/ticket-router"
+    try:
+        validate_repo_id(value)
+    except HFValidationError:
+        raise ValueError(hint) from None
+    if "/" not in value or not value.isascii():
+        raise ValueError(hint)
+    return value
 
 
 class HubSettings(Group):
@@ -140,19 +142,7 @@ class HubSettings(Group):
     @field_validator("push_to_hub")
     @classmethod
     def _check_repo_id(cls, value: str | None) -> str | None:
-        if value is None:
-            return None
-        from huggingface_hub.errors import HFValidationError
-        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
-        hint = "give OWNER/NAME, each of letters, digits and single _, - or . inside, as in ada/ticket-router"
-        try:
-            validate_repo_id(value)
-        except HFValidationError:
-            raise ValueError(hint) from None
-        if "/" not in value or not value.isascii():
-            raise ValueError(hint)
-        return value
+        return check_repo_id(value)
 
     @model_validator(mode="after")
     def _check_push_checkpoints(self) -> Self:

@@ -11,6 +11,7 @@ from pathlib import Path
 from sft.data.readers.sources import is_hub_dataset, read_splits
 from sft.errors import EngineError, InputError
 from sft.export.hub.repository import Repository
+from sft.run.adapter import starting_adapter
 from sft.run.inherit import resolve_model
 from sft.settings import Settings
 from sft.settings.export import is_gguf
@@ -75,5 +76,7 @@ def _download(job: Job) -> None:
     model = load_model_info(job.settings if isinstance(job.settings, Settings) else resolve_model(job.settings))
     model_files(model)
     image_processor_of(model)
+    if isinstance(job.settings, Settings) and job.settings.adapter:
+        starting_adapter(job.settings)
     for source in filter(is_hub_dataset, job.datasets):
         read_splits(source)

@@ -1,5 +1,6 @@
 """The base model that a run's adapter checkpoints name. Under PEFT, they must answer as they were scored."""
 
+import copy
 import json
 import logging
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def keep_base_model(job: TrainJob, model: PreTrainedModel) -> Repo:
-    """`model` has no adapter yet. It is saved in the run if no lasting folder or Hub repository holds it as it is."""
+    """`model` has no adapter or new tokens yet. It is saved in the run if no lasting folder or Hub id holds it."""
     run, info, settings = job.inputs.run, job.info, job.inputs.settings
     if run.base.exists() and not run.checkpoints():  # A run that starts again may have another --model.
         files.remove_folder(run.base)
@@ -31,7 +32,10 @@ def keep_base_model(job: TrainJob, model: PreTrainedModel) -> Repo:
     if not has_weights(run.base):
         logger.info("Saving the model that the adapter is trained on in %s.", run.base)
         with files.staged(run.base) as folder:
-            save_config_and_tokenizer(model, job.eval_set.renderer, folder)
+            renderer = copy.copy(job.eval_set.renderer)
+            if info.added_tokens:  # The weights have no rows for them.
+                renderer.tokenizer = info.added_tokens.base_tokenizer
+            save_config_and_tokenizer(model, renderer, folder)
             if info.adapter:
                 save_weights(weight_stream(model), folder)
             else:

@@ -13,6 +13,7 @@ from sft.distributed.context import Distributed
 from sft.errors import InputError, Terminated, TrainingError, one_line
 from sft.evaluation import load_tested_scorer
 from sft.log import format_bytes, log_to_file
+from sft.run.adapter import keep_starting_adapter, resolve_adapter
 from sft.run.folder import RunFolder
 from sft.run.inherit import inherit_system_prompt
 from sft.run.output import check_outside_records
@@ -55,7 +56,7 @@ def load_inputs(settings: Settings, dist: Distributed, score_function: ScoreFunc
     run = RunFolder(settings.run_path)
     check_outside_records(run.path, "--output_dir")
     dist.broadcast(run.check_usable)
-    settings = inherit_system_prompt(settings)
+    settings = resolve_adapter(inherit_system_prompt(settings))
     pinned = dist.broadcast(lambda: pinned_revisions(run))
     with dist.main_process_first():
         splits, revisions = load_pinned_rows(settings, pinned)
@@ -81,7 +82,7 @@ def load_selecting_scorer(settings: Settings, rows: Sequence[Row], function: Sco
 
 def pinned_revisions(run: RunFolder) -> Revisions:
     """Those that a run must go on with. A run that has no weights starts again from the newest."""
-    return recorded_revisions(run) if run.checkpoints() or run.best.exists() else new_revisions()
+    return recorded_revisions(run) if run.has_begun() else new_revisions()
 
 
 @contextmanager
@@ -103,6 +104,7 @@ def own_run(inputs: RunInputs, disk_needed: int, dist: Distributed) -> Iterator[
             stack.enter_context(dist.on_abort(lambda failed: _record_abort(run, failed)))
             run.update(settings=inputs.settings.model_dump(mode="json"), revisions=inputs.revisions)
             save_row_hashes(run, inputs.splits)
+            keep_starting_adapter(inputs.settings)
         yield
 
 

@@ -10,6 +10,7 @@ from sft.data.display import format_histogram, format_range, highlight_loss, spl
 from sft.data.splits import Splits
 from sft.evaluation.eval_set import EvalSet
 from sft.log import escape_control_chars
+from sft.model.new_adapter import describe_trained_weights
 from sft.training.prepare import RenderedSplits, TrainJob
 
 
@@ -32,6 +33,7 @@ def describe_job(job: TrainJob, colour: bool) -> Iterator[str]:
         yield from _describe_eval_set("Test", job.test_set)
     yield from _show_examples(job, colour)
     yield ""
+    yield describe_trained_weights(job.meta_model)
     yield job.plan.describe(job.optimizer)
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +35,8 @@ from sft.model.activations import ImageInputs
 from sft.model.footprint import COMPENSATED, Footprint, measure_gpu
 from sft.model.info import ModelInfo, context_length, load_model_info
 from sft.model.load import meta_model, training_device, training_dtype
-from sft.model.lora import Model, has_adapter
+from sft.model.lora import Model, has_adapter, trains_output_row
+from sft.model.new_adapter import check_qlora_has_no_experts
 from sft.model.prompting import renderer_for
 from sft.run.rescore import warn_of_changed_scorer
 from sft.run.resume import is_complete
@@ -97,6 +99,7 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
     """None if the run is already complete."""
     settings = inputs.settings
     info = load_model_info(settings, dist.broadcast(lambda: pinned_revisions(inputs.run).model))
+    info = info.with_tokens(settings.add_tokens)
     inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": info.revision}))
     _check_ranks_agree(inputs, dist)
     dist.broadcast(inputs.check_same_run)
@@ -136,7 +139,6 @@ def plan_job(
         check_vllm_version(launcher.vllm_version, info.config.model_type)
     if more := int((training.row_indices[1:] == training.row_indices[:-1]).sum()):
         logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
-    _warn_of_unlearned_end_token(settings, info, rendered.renderer)
     workloads = [eval_set.workload]
     if test_set:  # It is answered only once, so it merely has to fit.
         workloads.append(Workload(test_set.workload.longest, test_set.context))
@@ -147,6 +149,9 @@ def plan_job(
         pack_length = settings.max_length or max(*lengths, min(_PACK_LENGTH, eval_set.context))
         lengths = [pack_length]
     model = meta_model(info, settings, dtype)
+    if settings.qlora:
+        check_qlora_has_no_experts(model, dist.broadcast(inputs.run.has_begun))
+    _warn_of_unlearned_end_token(model, info, rendered.renderer)
     optimizer = dist.broadcast(lambda: optimizer_name(settings))
     images = _largest_image_inputs(inputs.splits, rendered)
     footprint = Footprint.of(model, optimizer, dtype.itemsize, bool(settings.qlora), max(lengths), images)
@@ -276,12 +281,15 @@ def _check_ranks_agree(inputs: RunInputs, dist: Distributed) -> None:
             )
 
 
-def _warn_of_unlearned_end_token(settings: Settings, info: ModelInfo, renderer: Renderer) -> None:
+def _warn_of_unlearned_end_token(model: Model, info: ModelInfo, renderer: Renderer) -> None:
     """A base model often has its chat model's template and tokens, but has never seen them."""
     end = renderer.stop_token_ids[0]
-    if (settings.lora or settings.qlora) and end not in (*info.stop_ids, info.tokenizer.eos_token_id):
+    if end not in (*info.stop_ids, info.tokenizer.eos_token_id) and not trains_output_row(model, end):
+        token = renderer.detokenize([end])
         logger.warning(
             "Turns end with %r, which this model does not stop on, so it may never have learned that token. LoRA "
-            "leaves the embeddings as they are, and answers may run on. Train all weights, or use the chat model.",
-            renderer.detokenize([end]),
+            "leaves the embeddings as they are, and answers may run on. Add --add_tokens %s to train its embedding, "
+            "or use the chat model.",
+            token,
+            shlex.quote(token),
         )

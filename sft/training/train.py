@@ -18,8 +18,9 @@ from sft.engine.factory import open_engine
 from sft.engine.types import Engine
 from sft.evaluation.schedule import EvalSchedule
 from sft.model.footprint import COMPENSATED
-from sft.model.load import load_model
-from sft.model.lora import has_adapter, lora_config, set_adapter_base
+from sft.model.load import load_model, make_trainable
+from sft.model.lora import has_adapter, set_adapter_base
+from sft.model.new_adapter import describe_trained_weights
 from sft.model.save import save_config_and_tokenizer
 from sft.run.rescore import rescore_run
 from sft.run.resume import find_resume_step
@@ -79,6 +80,7 @@ def build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Tr
 def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Trainer:
     """The order matters on a GPU: until a colocated vLLM sleeps, it takes room, and it asserts on what is free."""
     settings, plan = job.inputs.settings, job.plan
+    logger.info("%s", describe_trained_weights(job.meta_model))
     logger.info("%s", plan.describe_step(job.optimizer))
     if plan.swap:
         logger.info("%s", plan.swap)
@@ -104,13 +106,13 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> T
     if not plan.loads_beside_engine:
         put_engine_to_sleep()
     reset_bitsandbytes_overrides()
+    set_seed(settings.seed)
     trainer = Trainer(
-        model,
+        make_trainable(model, job.info, settings),
         job.args,
         train_dataset=job.training.dataset,
         eval_dataset=job.training.dataset.take(1),  # Trainer insists on one. It is never used.
         processing_class=job.info.tokenizer,
-        peft_config=lora_config(settings, model.config),
         optimizer_cls_and_kwargs=optimizer_for_trainer(job.optimizer, job.args),
         build=partial(_build_components, job, engine, pinned, dist),
         dist=dist,

@@ -30,8 +30,12 @@ def test_replicas_answer_each_row_once_and_trls_own_step_survives_a_rank_with_no
 
 @pytest.mark.parametrize(
     "more",
-    [{"swap": "park_all", "eval_loss": True}, {"lora": 4, "swap": "cold", "test_dataset": "colours.json::test"}],
-    ids=["all weights", "lora"],
+    [
+        {"swap": "park_all", "eval_loss": True},
+        {"lora": 4, "swap": "cold", "test_dataset": "colours.json::test"},
+        {"lora": 4, "use_dora": True, "add_tokens": "colour of,<|end|>", "lora_modules_to_save": "norm"},
+    ],
+    ids=["all weights", "lora", "dora and new tokens"],
 )
 def test_a_sharded_model_gives_one_ranks_weights_and_scores(runs, mock_vllm, monkeypatch, more):
     monkeypatch.chdir(runs.folder)

@@ -7,7 +7,7 @@ import torch
 
 from sft.engine.versions import least_vllm
 from sft.errors import InputError
-from sft.model.lora import add_adapter
+from sft.model.new_adapter import add_adapter, check_qlora_has_no_experts
 from sft.settings import RecipeSettings
 from sft.training.step.check import why_not_packed
 from tests.support.families import FAMILIES, WINDOW, family_model
@@ -27,13 +27,11 @@ def meta_model(family):
 
 def expected_row(family):
     model = meta_model(family)
-    has_experts = any(".experts." in name for name, _ in model.named_parameters())
-    lora = qlora = "Not the experts" if has_experts else "Yes"
-    trained = [name for name, p in add_adapter(model, RecipeSettings(lora=4)).named_parameters() if p.requires_grad]
-    if any(".experts." in name for name in trained):
-        lora = "With the experts"
+    adapted = add_adapter(model, RecipeSettings(qlora=4))
+    trains_experts = any(".experts." in name for name, p in adapted.named_parameters() if p.requires_grad)
+    lora, qlora = "With the experts" if trains_experts else "Yes", "Yes"
     try:
-        add_adapter(meta_model(family), RecipeSettings(qlora=4))
+        check_qlora_has_no_experts(adapted, resumes=False)
     except InputError:
         qlora = "No"
     fast_step = "No" if why_not_packed(model, {}, WINDOW // 4) else "Yes"

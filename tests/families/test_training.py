@@ -9,6 +9,7 @@ from sft.model.forward import last_logits
 from sft.model.info import load_model_info
 from sft.model.llama4 import expose_hidden_states
 from sft.model.load import load_model
+from sft.model.targets import expert_weights
 from sft.settings import ModelSettings
 from sft.training import train
 from tests.support.families import FAMILIES, family_model, save_family
@@ -18,7 +19,6 @@ from tests.support.steps import by_trl, rows, stock_trainer
 pytestmark = pytest.mark.slow
 
 NEED_TORCHVISION = ("llama4", "gemma4", "gemma4_moe", "mistral3")
-NO_QLORA = ("qwen3_moe", "mixtral", "glm4_5")
 TOKENS = torch.arange(100, 150)[None]
 
 
@@ -36,7 +36,7 @@ def test_a_family_trains_and_best_has_the_trained_logits(family, recipe, job, tr
     images = "qlora" not in recipe and (is_torchvision_available() or family not in NEED_TORCHVISION)
     settings = RECIPE | recipe | {"dataset": write_rows(family, tmp_path, images), "max_new_tokens": 1}
     settings |= {"model": save_family(family, tmp_path / "base"), "engine": "transformers", "eval_steps": 2}
-    if "qlora" in recipe and family in NO_QLORA:
+    if "qlora" in recipe and expert_weights(family_model(family)):
         (tmp_path / "base/model.safetensors").write_bytes(b"")  # The refusal must come before the weights load.
         with pytest.raises(InputError, match=r"^--qlora cannot train this mixture of experts"):
             job(**settings)

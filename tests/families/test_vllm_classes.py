@@ -12,7 +12,7 @@ from sft.engine.transport import checksum_of
 from sft.engine.worker import worker as extension
 from sft.model.info import load_model_info
 from sft.model.load import load_model
-from sft.model.lora import add_adapter
+from sft.model.new_adapter import add_adapter
 from sft.model.save import save_config_and_tokenizer, save_weights
 from sft.model.weights import weight_stream
 from sft.settings import ModelSettings, RecipeSettings

@@ -105,3 +105,17 @@ def test_a_token_is_refused_before_torch_is_imported(hub, model_dir, tmp_path, m
 def test_doctor_checks_the_repository(hub, tmp_path, capsys):
     assert cli.run(["doctor", "--output_dir", str(tmp_path), "--push_to_hub", "bob/colours"]) == 1
     assert "may not create bob/colours" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_exported_adapter_comes_back_and_can_be_trained_further(job, hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    result, output = job(lora=2), tmp_path / "adapter"
+    flags = ["--format", "adapter", "--output", str(output), "--push_to_hub", "ada/colours"]
+    assert cli.run(["export", str(result["output_dir"]), *flags]) == 0
+    repo = hub.repos["ada/colours"]
+    assert repo.private and model_in(repo) == contents(output)
+    assert b"library_name: peft" in repo.files["README.md"]
+    further = job(name="further", adapter="ada/colours")["output_dir"]
+    scored = tiny.evaluation(result["output_dir"], result["best_step"])
+    assert tiny.evaluation(further, 0)["checksum"] == scored["checksum"]

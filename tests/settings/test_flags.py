@@ -18,6 +18,7 @@ SHARED = """
     learning_rate batch_size epochs max_steps lora qlora seed max_length bad_rows prompt_key res_key system
     template_args yarn_factor yarn_original_length trust_remote_code eval_steps eval_rows patience metric
     lower_is_better eval_loss max_new_tokens temperature top_p samples stop choices regex
+    lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora use_dora add_tokens
 """
 
 
@@ -33,8 +34,8 @@ SHARED = """
         (EvalSettings, {"training_only": True}, "max_length metric lower_is_better"),
         (Settings, {"may_name_file": True, "loads_model": True}, "chat_template"),
         (Settings, {"shared": "value"}, SHARED),
-        (Settings, {"shared": "name"}, "rubric json_schema grammar"),
-        (Settings, {"may_name_file": True}, "chat_template rubric grammar json_schema"),
+        (Settings, {"shared": "name"}, "rubric json_schema grammar adapter"),
+        (Settings, {"may_name_file": True}, "chat_template rubric grammar json_schema adapter"),
         (Settings, {"value_optional": True}, "lora qlora"),
         (Settings, {"holds_flags": True}, "vllm"),
         (ExportSettings, {"holds_flags": True}, "vllm"),

@@ -43,6 +43,7 @@ def smolvlm(tmp_path):
 def test_smolvlm_learns_to_name_pictures(smolvlm, tmp_path):
     dataset = drawings.write_dataset(tmp_path, each=8, scored=2, question=QUESTION, names=NAMES)
     recipe = {"lora": 8, "learning_rate": 1e-3, "batch_size": 2, "max_steps": 12, "eval_steps": 12, "max_new_tokens": 8}
+    recipe |= {"lora_target_modules": "all-linear"}
     engine = {"engine": "process", "vllm": "--enforce-eager"}
     run = sft.train_and_evaluate(smolvlm, dataset, None, "res", output_dir=tmp_path / "run", **recipe, **engine)
     first, last = (tiny.evaluation(run["output_dir"], step) for step in (0, 12))

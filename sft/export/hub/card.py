@@ -12,10 +12,11 @@ from sft.run.sharing import base_model_id, shareable_settings
 from sft.run.summary import RunSummary
 
 
-def model_card(repository: str, record: RunRecord, summary: RunSummary) -> str:
+def model_card(repository: str, record: RunRecord, summary: RunSummary, adapter_step: int | None = None) -> str:
+    """Of best/, or with `adapter_step` of that step's adapter alone."""
     recipe = shareable_settings(record)
     metadata = {
-        "library_name": "transformers",
+        "library_name": "peft" if adapter_step else "transformers",
         "base_model": base_model_id(record),
         "datasets": [name for name in record.revisions.datasets if name == recipe["dataset"].partition(":")[0]],
         "tags": ["trl", "sft"],
@@ -24,6 +25,11 @@ def model_card(repository: str, record: RunRecord, summary: RunSummary) -> str:
     if "lora" in recipe or "qlora" in recipe:
         introduction += " Its adapter is merged into the weights."
     usage = [_code_block(f"vllm serve {repository}", "sh")]
+    if adapter_step:
+        introduction = f"The adapter of step {adapter_step} of a fine-tuning run with `sft`."
+        if "qlora" in recipe:
+            introduction += " It was scored on its base model in 4 bits, as `base_quantization_config.json` describes."
+        usage = [_code_block(f'model = peft.AutoPeftModelForCausalLM.from_pretrained("{repository}")', "python")]
     if "system" in recipe:
         usage.append("It was trained with the system prompt in the recipe. Send that too.")
     caveat = (

@@ -1,4 +1,4 @@
-"""`--push_to_hub`: what `train` does before and after the run. Imports no torch."""
+"""`--push_to_hub`: what `train` and `export` do before and after their work. Imports no torch."""
 
 import logging
 from pathlib import Path
@@ -6,10 +6,12 @@ from pathlib import Path
 from sft.errors import InputError, UploadError
 from sft.export.hub.card import model_card
 from sft.export.hub.repository import Repository, error_message
+from sft.export.source import Source
 from sft.run.checkpoints import has_weights
 from sft.run.folder import RunFolder
 from sft.run.summary import RunSummary
 from sft.settings import Settings
+from sft.settings.export import ExportSettings
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +19,8 @@ _NOT_UPLOADED = {"README.md", "training_args.bin"}
 """PEFT's blank card and Trainer's pickled arguments name local folders, and nothing needs them."""
 
 
-def prepare_push(settings: Settings) -> None:
-    """Create the repository before training, which proves that the upload will be allowed."""
+def prepare_push(settings: Settings | ExportSettings) -> None:
+    """Create the repository before the work, which proves that the upload will be allowed."""
     if settings.push_to_hub and Repository(settings.push_to_hub).create():
         logger.info("%s already holds a model, which this run's will replace.", settings.push_to_hub)
 
@@ -48,11 +50,28 @@ def push(settings: Settings, summary: RunSummary) -> None:
             url = Repository(name).replace_model({**files, "README.md": card}, f"Upload step {summary.best_step}")
         except Exception as error:  # Xet's and LFS's failures are plain RuntimeErrors and ValueErrors.
             logger.info("The run came to this:\n%s", summary.summary())
-            message = str(error).rstrip(".") if isinstance(error, InputError) else error_message(error)
             raise UploadError(
-                f"The upload to {name} failed: {message}. The run is whole, and the same command only uploads it."
+                f"The upload to {name} failed: {_reason(error)}. The run is whole, and the same command only "
+                "uploads it."
             ) from None
     logger.info("Uploaded: %s", url)
+
+
+def push_adapter(name: str, source: Source, folder: Path) -> None:
+    """`folder` is the finished export."""
+    card = model_card(name, source.record, RunSummary(source.run, source.record.policy), adapter_step=source.step)
+    try:
+        files: dict[str, Path | bytes] = {**_files_to_upload(folder), "README.md": card.encode()}
+        url = Repository(name).replace_model(files, f"Upload the adapter of step {source.step}")
+    except Exception as error:  # As in `push`.
+        raise UploadError(
+            f"The upload to {name} failed: {_reason(error)}. Remove {folder}, and give the same command again."
+        ) from None
+    logger.info("Uploaded: %s", url)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).rstrip(".") if isinstance(error, InputError) else error_message(error)
 
 
 def _files_to_upload(folder: Path) -> dict[str, Path]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from sft.model.forward import without_cudnn
-from sft.model.lora import Model, unwrap_peft
+from sft.model.lora import Model, has_adapter, is_adapted, unwrap_peft
 from sft.training.objectives import Example
 from sft.training.step.decoder import text_decoder
 from sft.training.step.loss import router_loss
@@ -49,6 +49,10 @@ def why_not_packed(model: Model, trainer_fields: Mapping[str, Any], longest_row:
         return "the model brings its own code"
     if any(_RANDOM.search(name) and isinstance(value, float) and value for name, value in vars(config).items()):
         return "the model uses dropout"
+    if has_adapter(model) and getattr(model.active_peft_config, "lora_dropout", None):
+        return "the adapter uses dropout"
+    if is_adapted(base.get_output_embeddings()):
+        return "the adapter trains the LM head, or some of its rows"
     if not base._supports_attention_backend and not base._supports_flash_attn and not base._supports_flex_attn:
         return f"{config.model_type} models take no other attention function"
     if longest_row > (limit := _longest_packed_row(config, base._supports_flash_attn) or longest_row):
