@@ -60,7 +60,7 @@ def test_an_adapter_on_experts_saves_a_copy_of_them():
     adapted = get_peft_model(model, LoraConfig(target_modules="all-linear"))
     with saved_bytes(adapted) as sizes:
         adapted.get_decoder()(input_ids=torch.ones(1, 1, dtype=torch.long))
-    assert by_formula(adapted).packed.saved.fixed == experts < sum(sizes.values())
+    assert by_formula(adapted).trl.saved.fixed == experts < sum(sizes.values())
 
 
 def test_a_kernel_from_outside_torch_is_never_launched_and_the_formula_stands_in(monkeypatch):
