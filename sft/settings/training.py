@@ -71,6 +71,9 @@ class RecipeSettings(AdapterSettings, Group):
     max_steps: Annotated[PositiveInt | None, Flag(shared="value")] = None
     """Train for this many steps instead of --epochs."""
 
+    train_seed: Annotated[int | None, Flag(shared="value")] = Field(None, ge=0, lt=2**32)
+    """Seeds only training: the order of the rows, dropout and new weights. The split stays. Default: --seed."""
+
     fast_step: Annotated[bool, Flag(affects_result=False)] = True
     """Train padding-free if the model supports it. `false` always uses TRL's own training step."""
 

@@ -100,13 +100,13 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> T
         compile_kernels(torch.float32 if settings.lora else job.dtype)
     if settings.qlora and not plan.loads_beside_engine:  # Its weights go straight to the GPU.
         put_engine_to_sleep()
-    set_seed(settings.seed)
+    set_seed(job.args.seed)
     model = load_model(job.info, job.dtype, settings.trust_remote_code, quantized=bool(settings.qlora))
     base = dist.broadcast(lambda: keep_base_model(job, model))
     if not plan.loads_beside_engine:
         put_engine_to_sleep()
     reset_bitsandbytes_overrides()
-    set_seed(settings.seed)
+    set_seed(job.args.seed)
     trainer = Trainer(
         make_trainable(model, job.info, settings),
         job.args,

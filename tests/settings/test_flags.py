@@ -18,7 +18,7 @@ SHARED = """
     learning_rate batch_size epochs max_steps lora qlora seed max_length bad_rows prompt_key res_key system
     template_args yarn_factor yarn_original_length trust_remote_code eval_steps eval_rows patience metric
     lower_is_better eval_loss max_new_tokens temperature top_p samples stop choices regex
-    lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora use_dora add_tokens
+    lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora use_dora add_tokens train_seed
 """
 
 
