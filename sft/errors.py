@@ -23,6 +23,14 @@ class TrainingError(RuntimeError):
     """Training went wrong, and going on would be of no use."""
 
 
+class Diverged(TrainingError):
+    """The loss, a gradient or the weights are not finite."""
+
+
+class OutOfMemory(TrainingError):
+    """The GPU ran out of memory in training."""
+
+
 class UploadError(RuntimeError):
     """The run is finished, and did not reach the Hub."""
 

@@ -21,12 +21,21 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from sft.distributed.context import Distributed
-from sft.errors import EngineError, InputError, Terminated, TrainingError, one_line, raise_terminated
+from sft.errors import (
+    Diverged,
+    EngineError,
+    InputError,
+    OutOfMemory,
+    Terminated,
+    TrainingError,
+    one_line,
+    raise_terminated,
+)
 from sft.settings import Settings
 from sft.settings.api_key import is_loopback
 
 _EXIT_FILE = "exit.json"
-_ERROR_TYPES = (InputError, EngineError, TrainingError, KeyboardInterrupt, Terminated)
+_ERROR_TYPES = (InputError, EngineError, Diverged, OutOfMemory, TrainingError, KeyboardInterrupt, Terminated)
 _EXIT_STATUSES = {"InputError": 2, "KeyboardInterrupt": 128 + signal.SIGINT, "Terminated": 128 + signal.SIGTERM}
 
 

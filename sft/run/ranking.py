@@ -42,6 +42,8 @@ class Ranking:
     verdicts: list[Comparison]
     comparisons: list[Comparison]
     """The tests that the verdicts rest on."""
+    untested: Sequence[str] = ()
+    """The runs that were not meant to answer their test set."""
 
     def lines(self) -> list[str]:
         widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]

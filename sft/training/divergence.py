@@ -14,7 +14,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from trl import SFTConfig
 
 from sft.distributed.sharding import to_local
-from sft.errors import TrainingError
+from sft.errors import Diverged
 from sft.model.lora import Model
 from sft.run import training_log
 from sft.run.folder import RunFolder
@@ -117,7 +117,7 @@ class NonFiniteGuard:
 
     def _raise(self, fault: NotFinite) -> NoReturn:
         rows = self._describe_rows(fault.step) if fault.step else None
-        raise TrainingError(
+        raise Diverged(
             f"Training diverged: {fault.what} at step {fault.step}. {f'Its rows: {rows}. ' if rows else ''}"
             f"Any checkpoint in {self._run.path} is from before that. Check the rows or lower the learning rate, "
             "and start again in another folder."

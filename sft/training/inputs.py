@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sft.data.rows import Row
 from sft.data.splits import Splits
 from sft.distributed.context import Distributed
-from sft.errors import InputError, Terminated, TrainingError, one_line
+from sft.errors import InputError, OutOfMemory, Terminated, TrainingError, one_line
 from sft.evaluation import load_tested_scorer
 from sft.log import format_bytes, log_to_file
 from sft.run.adapter import keep_starting_adapter, resolve_adapter
@@ -50,14 +50,17 @@ def policy_for(settings: Settings) -> BestCheckpointPolicy:
     return BestCheckpointPolicy(settings.metric, settings.lower_is_better, settings.patience)
 
 
-def load_inputs(settings: Settings, dist: Distributed, score_function: ScoreFunction | None = None) -> RunInputs:
+def load_inputs(
+    settings: Settings, dist: Distributed, score_function: ScoreFunction | None = None, pinned: Revisions | None = None
+) -> RunInputs:
+    """`pinned` is for a run that must read the same commits, on the same date, as another."""
     if settings.gpus not in (1, dist.local_world_size):
         raise InputError(f"torchrun started {dist.local_world_size} ranks here. Leave out --gpus {settings.gpus}.")
     run = RunFolder(settings.run_path)
     check_outside_records(run.path, "--output_dir")
     dist.broadcast(run.check_usable)
     settings = resolve_adapter(inherit_system_prompt(settings))
-    pinned = dist.broadcast(lambda: pinned_revisions(run))
+    pinned = pinned or dist.broadcast(lambda: pinned_revisions(run))
     with dist.main_process_first():
         splits, revisions = load_pinned_rows(settings, pinned)
     if not dist.is_main:  # Only the main rank scores.
@@ -131,7 +134,7 @@ def _explain_oom_and_disk_full(run: RunFolder, disk_needed: int) -> Iterator[Non
         yield
     except OutOfMemoryError as error:
         asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
-        raise TrainingError(
+        raise OutOfMemory(
             f"The GPU ran out of memory{f' when asked for {asked[1]} more' if asked else ''}. These free some, and the "
             """run resumes with them: --trainer '{"gradient_checkpointing": true}' for long rows, --swap cold for """
             "the memory that vLLM holds. These free more, in a new --output_dir: a smaller --batch_size, --lora, "

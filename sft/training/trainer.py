@@ -79,7 +79,7 @@ class Trainer(SFTTrainer):
             if self.aux_loss_enabled:
                 self.router_aux_loss_coef /= dist.world_size
 
-    def train(self, resume_from_checkpoint: Path | None = None, **options: Any) -> Any:
+    def train(self, resume_from_checkpoint: Path | None = None, *, writes_best: bool = True, **options: Any) -> Any:
         checkpointer, schedule = self.components.checkpointer, self.components.schedule
         keep = self.args.save_total_limit
         with self.signals.listening(), self._own_arguments(), checkpointer.running(keep), schedule.running():
@@ -93,8 +93,9 @@ class Trainer(SFTTrainer):
                 self.is_in_train = False
                 self._close_progress_bar()
             self._reporter.score_test_set()
-        renderer = schedule.eval_set.renderer
-        write_best(self.model, renderer, schedule.run, schedule.policy, checkpointer.earlier_steps, self._dist)
+        if writes_best:
+            renderer = schedule.eval_set.renderer
+            write_best(self.model, renderer, schedule.run, schedule.policy, checkpointer.earlier_steps, self._dist)
         return output
 
     def get_batch_samples(

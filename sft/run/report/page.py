@@ -49,7 +49,7 @@ class LiveReport:
     def refresh(self, status: RunStatus | None = None) -> None:
         try:
             self._view.update(status)
-            _write_page(self._path, [self._view], self._rows)
+            write_page(self._path, [self._view], self._rows)
         except Exception as error:  # A failure to write the report must not end the run.
             logger.warning("%s was not refreshed (%s). `sft report` writes it again.", self._path, one_line(error))
 
@@ -84,7 +84,7 @@ def write_report(run_paths: Sequence[str], output: str | None) -> Path:
     views = [RunView(run, policy_of(run), rows, name) for run, name in zip(by_folder.values(), names, strict=True)]
     for view in views:
         view.update()
-    if ranking := _write_page(path, views, rows):
+    if ranking := write_page(path, views, rows):
         print(escape_control_chars("\n".join(ranking.lines())), file=sys.stderr)
     return path
 
@@ -100,8 +100,9 @@ def _short_names(folders: Sequence[Path]) -> list[str]:
     return names
 
 
-def _write_page(path: Path, views: Sequence[RunView], rows: RowTable) -> Ranking | None:
-    ranking = rank_runs([view.result() for view in views]) if len(views) > 1 else None
+def write_page(path: Path, views: Sequence[RunView], rows: RowTable, ranking: Ranking | None = None) -> Ranking | None:
+    if ranking is None and len(views) > 1:
+        ranking = rank_runs([view.result() for view in views])
     script = "\n".join(map(_asset, _SCRIPTS))
     values = {
         "style": _asset("style.css"),

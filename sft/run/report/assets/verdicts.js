@@ -36,7 +36,7 @@ function testNote(run) {
   const { test } = run;
   if (!test) {
     const claim = `The test set${severalRuns ? ` of ${run.name}` : ""} has no score.`;
-    return run.settings.test_dataset && run.status === "finished" &&
+    return run.settings.test_dataset && run.status === "finished" && !data.untested?.includes(run.name) &&
       { kind: "unknown", claim, evidence: "The same sft train command tries again." };
   }
   if (severalRuns) return null;
