@@ -139,7 +139,7 @@ def measure(way, flags):
     with WAYS[way](random_model().eval(), eval_set, renderer, run) as answer:
         prompts = [row.prompt for row in eval_set.tokens]
         answer([prompt[::-1] for prompt in prompts[:256]], 4)
-        tokens, seconds = answer(prompts, eval_set.params.max_tokens)
+        tokens, seconds = answer(prompts, eval_set.sets[0].params.max_tokens)
     return {"seconds": round(seconds, 2), "tokens": tokens, "tokens_a_second": round(tokens / seconds)}
 
 

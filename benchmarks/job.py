@@ -109,7 +109,7 @@ def main():
     )
     steps = math.ceil(len(train) / 4)
     shutil.rmtree(run.path, ignore_errors=True)
-    ours, our_parts = by_sft(flags, model, run, math.ceil(steps / 10), eval_set.params.max_tokens)
+    ours, our_parts = by_sft(flags, model, run, math.ceil(steps / 10), eval_set.sets[0].params.max_tokens)
     print(ours, our_parts, file=sys.stderr)
     shutil.rmtree(run.path)
     usual, usual_parts = by_the_usual_script(model, run, steps, train, eval_set, renderer)

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,10 +13,11 @@ from sft.data.bad_rows import BadRows
 from sft.data.chat.renderer import Renderer
 from sft.data.splits import load_rows
 from sft.data.tokens import render_eval_rows, tokenize_rows
-from sft.evaluation.eval_set import make_eval_set
+from sft.evaluation.eval_set import make_eval_suite
 from sft.model.save import save_config_and_tokenizer, save_weights
 from sft.scoring.loading import load_scorer
-from sft.settings import DataSettings, EvaluationSettings
+from sft.settings import DataSettings
+from sft.settings.sets import SetSettings
 
 QWEN3_4B = {
     "model_type": "qwen3",
@@ -126,10 +126,9 @@ def saved_model(flags, name):
 
 def gsm8k_eval_set(test, renderer):
     """Random weights never stop, so every answer runs to the references' mean length."""
-    settings, rendered = EvaluationSettings(), render_eval_rows(test, renderer, 4096, False, "test rows", BadRows())
-    eval_set = make_eval_set("eval", rendered, renderer, 4096, load_scorer(settings, "final"), settings)
-    mean_length = round(statistics.fmean(len(tokens.answer) for tokens in eval_set.tokens))
-    return replace(eval_set, params=replace(eval_set.params, max_tokens=mean_length))
+    rendered = render_eval_rows(test, renderer, 4096, False, "test rows", BadRows())
+    settings = SetSettings(max_new_tokens=round(statistics.fmean(len(tokens.answer) for _, tokens in rendered)))
+    return make_eval_suite(rendered, renderer, 4096, load_scorer(settings, "final"), {"eval": settings})
 
 
 def pcie_seconds_per_byte():

@@ -64,7 +64,9 @@ def train_and_swap(kinds, flags):
     settings, dist = EngineSettings(), Distributed()
     spec = engine_spec(model, torch.bfloat16, settings, workloads, plan)
     offloader = Offloader(model.device, trainer.components.step.fixed_memory)
-    requests = [Request(tokens.prompt, replace(eval_set.params, max_tokens=4)) for tokens in eval_set.tokens[:64]]
+    requests = [
+        Request(tokens.prompt, replace(eval_set.sets[0].params, max_tokens=4)) for tokens in eval_set.tokens[:64]
+    ]
     with open_engine(spec, settings, ProcessLauncher(), run.shared_dir, run.logs, dist) as engine:
         sampler = make_sampler(engine, model, renderer, plan, offloader, lambda: trainer.optimizer, dist)
         swaps = SwapAfterEachStep(sampler, requests, kinds)

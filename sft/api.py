@@ -16,8 +16,8 @@ def train_and_evaluate(
 ) -> dict[str, Any]:
     """Do what `sft train` does. `settings` are its flags, without the dashes.
 
-    Returns `output_dir`, `best_step`, `best_model` (a folder), `metrics` (by step), `test_metrics` and `unscored`
-    (steps). Bad input raises `ValueError`.
+    Returns `output_dir`, `best_step`, `best_model` (a folder), `metrics` (by step), `test_metrics`, `verdicts`
+    (by evaluation set) and `unscored` (steps). Bad input raises `ValueError`.
     """
     from sft.commands.train import train_and_push
     from sft.scoring.scorer import get_qualified_name
@@ -35,6 +35,7 @@ def train_and_evaluate(
         "best_model": summary.best_model,
         "metrics": summary.metrics,
         "test_metrics": summary.test and summary.test.metrics,
+        "verdicts": summary.verdicts,
         "unscored": list(summary.unscored),
     }
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from sft.data.bad_rows import BadRows
 from sft.data.display import format_bad_rows
 from sft.distributed.context import Distributed
-from sft.engine.launch.choice import choose_launcher
+from sft.evaluation.eval_set import choose_eval_launcher
 from sft.log import log_to_stderr
 from sft.model.info import load_model_info
 from sft.run.adapter import resolve_adapter
@@ -27,7 +27,7 @@ def run(settings: InspectSettings) -> int:
     with log_to_stderr():
         settings = resolve_adapter(inherit_system_prompt(settings))
         splits, _ = load_pinned_rows(settings, pinned_revisions(RunFolder(settings.run_path)), apply_policy=False)
-        scorer = load_selecting_scorer(settings, splits.evaluation)
+        scorer = load_selecting_scorer(settings, splits)
         info = load_model_info(settings).with_tokens(settings.add_tokens)
         rendered = render_splits(settings, info, splits)
     bad_rows = BadRows([*splits.bad_rows, *rendered.bad_rows])
@@ -35,7 +35,7 @@ def run(settings: InspectSettings) -> int:
         _print(format_bad_rows(bad_rows, settings.bad_rows))
     with log_to_stderr():
         inputs = RunInputs(settings, RunFolder(settings.run_path), splits, scorer, Revisions())
-        job = plan_job(inputs, info, rendered, choose_launcher(settings), Distributed())
+        job = plan_job(inputs, info, rendered, choose_eval_launcher(settings), Distributed())
     if settings.json:
         _print(map(json.dumps, rows_as_json(splits, rendered)))
     else:

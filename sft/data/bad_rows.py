@@ -10,6 +10,7 @@ logger = logging.getLogger(__name__)
 # The kinds of error. Each completes the sentence "3 of the training rows ...".
 EMPTY_ANSWER = "have an empty answer"
 EMPTY_PROMPT = "have an empty prompt"
+EMPTY_TEXT = "have no text"
 UNREADABLE_IMAGE = "have an image that cannot be read"
 UNSUPPORTED_IMAGE = "have an image that the model cannot take"
 UNSUPPORTED_MEDIUM = "have audio or video, which sft does not read"

@@ -27,7 +27,8 @@ from sft.data.chat.renderer import Renderer
 from sft.data.images import get_images
 from sft.data.rows import Row
 from sft.data.splits import Splits
-from sft.data.tokens import TokenSequence, tokenize_rows
+from sft.data.text import TRAINING_WINDOW
+from sft.data.tokens import IGNORE_INDEX, TokenSequence, tokenize_rows
 from sft.data.vision import ImageProcessor, MultiModalPrompt
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ _TOKENS_PER_WRITE = 1 << 18
 _TOKENS_FILE = "tokens.arrow"
 _ERRORS_FILE = "errors.json"
 _SCHEMA = pa.schema(
-    {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "row_index": pa.int64(), "length": pa.int64()}
+    {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
+    | dict.fromkeys(["row_index", "length", "num_targets"], pa.int64())
 )
 # Image paths are not cached, because each process extracts embedded images to a different folder.
 _MULTI_MODAL_SCHEMA = _SCHEMA.append(pa.field("prompt_text", pa.string())).append(pa.field("num_images", pa.int32()))
@@ -53,7 +55,13 @@ class TokenizedDataset:
     row_indices: NDArray[np.int64]
     """For each sequence, the index of its row."""
     lengths: NDArray[np.int64]
+    num_targets: NDArray[np.int64]
+    """For each sequence, how many of its tokens carry loss."""
     bad_rows: BadRows
+
+    def select(self, indices: NDArray[np.int64]) -> "TokenizedDataset":
+        columns = (self.row_indices[indices], self.lengths[indices], self.num_targets[indices])
+        return TokenizedDataset(self.dataset.select(indices, keep_in_memory=True), *columns, self.bad_rows)
 
     @property
     def has_images(self) -> bool:
@@ -75,22 +83,22 @@ def get_multi_modal_prompt(
     return MultiModalPrompt(sequence["prompt_text"], images, image_processor)
 
 
-def tokenize(splits: Splits, renderer: Renderer, max_length: int, cut: bool) -> TokenizedDataset:
+def tokenize(
+    splits: Splits, renderer: Renderer, max_length: int, cut: bool, window: int = TRAINING_WINDOW
+) -> TokenizedDataset:
     """Tokenize the training rows. The caller applies `--bad_rows` to the result's `bad_rows`."""
-    rows = splits.training
-    write = partial(_write, rows=rows, renderer=renderer, max_length=max_length, cut=cut)
-    if len(rows) >= MIN_ROWS_TO_CACHE and (
-        folder := _get_or_create(_cache_key(splits, renderer, max_length, cut), write)
-    ):
+    rows, limits = splits.training, (max_length, cut, window)
+    write = partial(_write, rows=rows, renderer=renderer, limits=limits)
+    if len(rows) >= MIN_ROWS_TO_CACHE and (folder := _get_or_create(_cache_key(splits, renderer, limits), write)):
         return _read(folder, rows, in_memory=False)
     with TemporaryDirectory() as scratch:
         write(Path(scratch))
         return _read(Path(scratch), rows, in_memory=True)
 
 
-def _write(folder: Path, rows: Sequence[Row], renderer: Renderer, max_length: int, cut: bool) -> None:
+def _write(folder: Path, rows: Sequence[Row], renderer: Renderer, limits: tuple[int, bool, int]) -> None:
     schema = _MULTI_MODAL_SCHEMA if renderer.image_processor else _SCHEMA
-    tokenized = tokenize_rows(rows, renderer, max_length, cut)
+    tokenized = tokenize_rows(rows, renderer, *limits)
     progress = tqdm(tokenized, "Tokenizing", len(rows), unit=" rows", delay=2, mininterval=2, leave=False)
     errors = []
     pending: list[dict[str, Any]] = []
@@ -114,6 +122,7 @@ def _write(folder: Path, rows: Sequence[Row], renderer: Renderer, max_length: in
 def _to_columns(sequence: TokenSequence, row_index: int) -> dict[str, Any]:
     tokens = sequence.tokens
     columns = {"input_ids": tokens, "labels": sequence.labels, "row_index": row_index, "length": len(tokens)}
+    columns["num_targets"] = len(tokens) - 1 - sequence.labels[1:].count(IGNORE_INDEX)
     if sequence.multi_modal:
         return columns | {"prompt_text": sequence.multi_modal.text, "num_images": len(sequence.multi_modal.images)}
     return columns
@@ -128,14 +137,14 @@ def _read(folder: Path, rows: Sequence[Row], in_memory: bool) -> TokenizedDatase
     columns = ["input_ids", "labels"]
     if "prompt_text" in dataset.column_names and table.column("prompt_text").null_count < len(dataset):
         columns += ["row_index", "prompt_text", "num_images"]
-    row_indices, lengths = table.column("row_index").to_numpy(), table.column("length").to_numpy()
-    return TokenizedDataset(dataset.select_columns(columns), row_indices, lengths, bad_rows)
+    row_indices, lengths, targets = (table.column(name).to_numpy() for name in ("row_index", "length", "num_targets"))
+    return TokenizedDataset(dataset.select_columns(columns), row_indices, lengths, targets, bad_rows)
 
 
-def _cache_key(splits: Splits, renderer: Renderer, max_length: int, cut: bool) -> str:
+def _cache_key(splits: Splits, renderer: Renderer, limits: tuple[int, bool, int]) -> str:
     """Includes the source of all of `sft.data`, so that a release never trains on tokens that another one made."""
     code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    inputs = [splits.training_fingerprint, renderer.fingerprint(), max_length, cut, transformers.__version__, code]
+    inputs = [splits.training_fingerprint, renderer.fingerprint(), limits, transformers.__version__, code]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
 

@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from sft.data.rows import Message, Row, has_loss, normalized_turn_identity, turn_identity
 from sft.data.store import StoredRows
+from sft.data.text import split_off_end
 from sft.errors import InputError
 
 HELD_OUT_FRACTION = 0.1
 MAX_HELD_OUT = 2000
+MAX_HELD_OUT_CHARS = 2_000_000
+"""Of plain text, whose rows may be whole books."""
 
 
 def hold_out(rows: StoredRows, seed: int, legacy: bool = False) -> tuple[StoredRows, StoredRows]:
@@ -21,11 +24,16 @@ def hold_out(rows: StoredRows, seed: int, legacy: bool = False) -> tuple[StoredR
     `legacy` gives the split of sft 0.1.0, which also depends on `--system` and on letter case.
     """
     _, group_of, sizes = np.unique(_group_ids(rows, legacy), return_inverse=True, return_counts=True)
+    most = MAX_HELD_OUT
+    if rows[0].is_text:
+        if len(sizes) < 1 / HELD_OUT_FRACTION:
+            return _hold_out_ends(rows)
+        most = min(most, max(1, MAX_HELD_OUT_CHARS * len(rows) // sum(len(row.answer) for row in rows)))
     if len(sizes) < 2:
         raise InputError(f"{rows[0].location}: one distinct prompt cannot be split. Add rows or --eval_dataset.")
     # Only RandomState gives the same stream in every numpy version, and a resumed run needs the same split.
     order = np.random.RandomState(seed).permutation(len(sizes))
-    remaining = min(max(1, round(len(rows) * HELD_OUT_FRACTION)), MAX_HELD_OUT)
+    remaining = min(max(1, round(len(rows) * HELD_OUT_FRACTION)), most)
     held_groups = []
     for group in order:
         if sizes[group] <= remaining:
@@ -37,6 +45,14 @@ def hold_out(rows: StoredRows, seed: int, legacy: bool = False) -> tuple[StoredR
         held_groups.append(order[sizes[order].argmin()])
     is_held = np.isin(group_of, held_groups)
     return rows.select(~is_held), rows.select(is_held)
+
+
+def _hold_out_ends(rows: StoredRows) -> tuple[StoredRows, StoredRows]:
+    """With few documents, a whole one would be too much to hold out, so each gives its end."""
+    return (
+        StoredRows(split_off_end(row, HELD_OUT_FRACTION)[0] for row in rows),
+        StoredRows(split_off_end(row, HELD_OUT_FRACTION)[1] for row in rows),
+    )
 
 
 def _group_ids(rows: Iterable[Row], legacy: bool) -> NDArray[np.int64]:
@@ -62,6 +78,8 @@ def _group_ids(rows: Iterable[Row], legacy: bool) -> NDArray[np.int64]:
 def _hash_prompts(row: Row, turns: list[Message], identity: Callable[[Message], bytes]) -> Iterator[int]:
     """For each turn with loss, a hash of all that precedes it."""
     prompt = hashlib.blake2b(ascii(row.tools).encode(), digest_size=8)
+    if row.is_text:  # It has no prompt, so it counts as its own.
+        prompt.update(identity(turns[-1]))
     for turn in turns[:-1]:
         if has_loss(turn):
             yield int.from_bytes(prompt.digest(), signed=True)

@@ -19,7 +19,7 @@ class Row:
     id: str
     location: str
     prompt: list[Message]
-    """The turns before the answer."""
+    """The turns before the answer. A document of plain text has none, and is all `answer`."""
     answer: str
     """The reference: the last turn's text without reasoning, or its tool calls as a JSON list."""
     set: str = "eval"
@@ -34,6 +34,12 @@ class Row:
     """Its number in its split of the dataset, counted from 1 and with the bad rows."""
     has_default_system: bool = False
     """Whether its first turn is `--system`, and not its own."""
+    continues: bool = False
+    """For plain text, whether the document goes on after it, so that it gets no end token."""
+
+    @property
+    def is_text(self) -> bool:
+        return not self.prompt
 
     @property
     def turns(self) -> list[Message]:
@@ -118,6 +124,8 @@ def fingerprint(rows: Iterable[Row], scored: bool = True) -> str:
         digest.update(ascii((row.tools, row.template_args, len(row.prompt))).encode())
         for turn in row.turns:
             digest.update(turn_identity(turn) + ascii((has_loss(turn), turn.get("tool_call_id"))).encode())
+        if row.continues:
+            digest.update(b"continues")
         if scored:
             digest.update(json.dumps([row.set, row.id, row.answer, row.columns], sort_keys=True).encode())
     return digest.hexdigest()

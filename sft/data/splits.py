@@ -3,25 +3,22 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
-from tqdm import tqdm
 
-from sft.data.bad_rows import BadRows, RowError
-from sft.data.columns import header_names
+from sft.data.bad_rows import BadRows
 from sft.data.held_out import hold_out
-from sft.data.parsing import RowParser
-from sft.data.readers.sources import read_splits
-from sft.data.records import Record, SplitReader
+from sft.data.loader import Loader, find_eval_split
+from sft.data.records import SplitReader
 from sft.data.rows import ChatFeatures, Row, fingerprint
-from sft.data.store import StoredRows, last_turn_hashes, warn_about_overlap
+from sft.data.store import ConcatenatedRows, StoredRows, last_turn_hashes, warn_about_overlap
 from sft.errors import InputError
 from sft.settings import DataSettings
+from sft.settings.data import Source
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +26,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Splits:
     training: Sequence[Row]
+    """The rows of all training files, concatenated."""
     evaluation: Sequence[Row]
     """The rows of all evaluation sets, concatenated."""
     test: Sequence[Row] = ()
@@ -36,6 +34,8 @@ class Splits:
     """The rows that were dropped."""
     date: datetime | None = None
     """What a chat template that prints the date is given. For a run it is when that began, and by default it is now."""
+    legacy: bool = False
+    """Whether they are of a run that sft 0.1.0 began."""
 
     @cached_property
     def training_fingerprint(self) -> str:
@@ -52,70 +52,82 @@ class Splits:
         scored = ChatFeatures.from_rows([*self.evaluation, *self.test])
         if not self.training:
             return scored
-        trained = (
-            self.training.features if isinstance(self.training, StoredRows) else ChatFeatures.from_rows(self.training)
-        )
-        return trained | ChatFeatures(tools=scored.tools)
+        trained = self.training.features if isinstance(self.training, ConcatenatedRows) else None
+        return (trained or ChatFeatures.from_rows(self.training)) | ChatFeatures(tools=scored.tools)
+
+
+FindHeldOut = Callable[[str, StoredRows], Container[int]]
+"""From a training file's name and rows to the positions of those that are held out."""
 
 
 def load_rows(
-    settings: DataSettings,
-    apply_policy: bool = True,
-    legacy: bool = False,
-    find_held_out: Callable[[StoredRows], Container[int]] | None = None,
+    settings: DataSettings, apply_policy: bool = True, legacy: bool = False, find_held_out: FindHeldOut | None = None
 ) -> Splits:
     """Without `apply_policy`, bad rows are left out whatever `--bad_rows` says, and the caller must report them.
 
-    `legacy` reads and splits as sft 0.1.0 did. If rows have to be held out, `find_held_out` gives their positions.
+    `legacy` reads and splits as sft 0.1.0 did.
     """
-    loader = _Loader(settings, legacy)
-    readers = loader.open_splits(settings.dataset)
-    train = loader.load_training_rows(readers)
-    test = None
-    if settings.test_dataset == settings.dataset:
-        if "test" not in readers:
-            raise InputError(f"--test_dataset: {settings.dataset} has no test split. Name other rows.")
-        test = loader.load(readers.pop("test"), "test rows", settings.dataset)
-    elif settings.test_dataset:
-        test = loader.load_eval_split(settings.test_dataset, "test rows")
-    sets = loader.load_eval_sets()
-    origin = "from --eval_dataset"
-    if not sets and (split := _find_eval_split(readers)):
-        sets["eval"] = loader.load(readers[split], "evaluation rows", settings.dataset)
-        origin = f"the {split} split"
+    loader, files, sources = Loader(legacy), settings.training_sources, settings.eval_sources
+    readers = {name: loader.open_splits(source) for name, source in files.items()}
+    train = {name: loader.load_training_rows(source, readers[name]) for name, source in files.items()}
+    test = {}
+    for name, source in settings.test_sources.items():
+        same_file = [readers[file] for file in files if files[file].path == source.path]
+        test[name] = _load_test_rows(loader, source, same_file)
+    sets = {name: loader.load_eval_split(source, "evaluation rows") for name, source in sources.items()}
+    origins = dict.fromkeys(sets, "from --eval_dataset")
+    for name, source in ({} if sources else files).items():
+        if split := find_eval_split(readers[name]):
+            sets[name], origins[name] = (
+                loader.load(source, readers[name][split], "evaluation rows"),
+                f"the {split} split",
+            )
     if apply_policy:
         loader.bad_rows.apply_policy(settings.bad_rows)
-    if not sets:
-        if find_held_out:
-            train, sets["eval"] = _split_at(train, find_held_out(train), settings.dataset)
+    for name in [name for name in files if not sources and name not in sets]:
+        if find_held_out and not files[name].is_text:
+            train[name], sets[name] = _split_at(train[name], find_held_out(name, train[name]), files[name].path)
         else:
-            train, sets["eval"] = hold_out(train, settings.seed, legacy)
-        origin = f"held out with seed {settings.seed}"
-    evaluation = _sample_eval_rows(sets, settings)
-    if len(evaluation) < (total := sum(map(len, sets.values()))):
-        origin = f"sampled from {total}, {origin}"
-    splits = Splits(train, evaluation, label_with_set(test or (), "test"), loader.bad_rows)
-    tested = f"; {len(splits.test)} test rows" if splits.test else ""
-    logger.info("%d training rows; %d evaluation rows (%s)%s.", len(train), len(evaluation), origin, tested)
-    trained = train.turn_hashes()
+            train[name], sets[name] = hold_out(train[name], settings.seed, legacy)
+        origins[name] = f"held out with seed {settings.seed}"
+    splits = Splits(
+        training=(training := ConcatenatedRows(list(train.values()))),
+        evaluation=_sample_sets(sets, sources or files, settings.seed),
+        test=_sample_sets(test, settings.test_sources, settings.seed),
+        bad_rows=loader.bad_rows,
+        legacy=legacy,
+    )
+    _log_sizes(splits, sets, origins)
+    trained = training.turn_hashes()
     warn_about_overlap(splits.evaluation, "evaluation", trained, "trained on")
     warn_about_overlap(splits.test, "test", trained, "trained on")
-    warn_about_overlap(splits.test, "test", last_turn_hashes(evaluation), "used to pick the best step")
+    warn_about_overlap(splits.test, "test", last_turn_hashes(splits.evaluation), "used to pick the best step")
     return splits
 
 
 def load_eval_rows(settings: DataSettings) -> Splits:
     """The sets of `--eval_dataset`, with nothing to train on."""
-    loader = _Loader(settings)
-    sets = loader.load_eval_sets()
+    loader, sources = Loader(), settings.eval_sources
+    sets = {name: loader.load_eval_split(source, "evaluation rows") for name, source in sources.items()}
     loader.bad_rows.apply_policy(settings.bad_rows)
-    return Splits([], _sample_eval_rows(sets, settings), bad_rows=loader.bad_rows)
+    return Splits([], _sample_sets(sets, sources, settings.seed), bad_rows=loader.bad_rows)
 
 
-def load_training_rows(settings: DataSettings, legacy: bool) -> StoredRows:
-    """The dataset's training split, before any of it is held out. Bad rows are left out and not reported."""
-    loader = _Loader(settings, legacy)
-    return loader.load_training_rows(loader.open_splits(settings.dataset))
+def load_training_rows(source: Source, legacy: bool) -> StoredRows:
+    """A file's training split, before any of it is held out. Bad rows are left out and not reported."""
+    loader = Loader(legacy)
+    return loader.load_training_rows(source, loader.open_splits(source))
+
+
+def _load_test_rows(loader: Loader, source: Source, trained_on: Sequence[dict[str, SplitReader]]) -> StoredRows:
+    """`trained_on` are this source's readers in `--dataset`. They lose their test split, so it picks no step."""
+    if not trained_on:
+        return loader.load_eval_split(source, "test rows")
+    for readers in trained_on:
+        readers.pop("test", None)
+    if not (reader := loader.open_splits(source).get("test")):
+        raise InputError(f"--test_dataset: {source.path} has no test split. Name other rows.")
+    return loader.load(source, reader, "test rows")
 
 
 def _split_at(rows: StoredRows, positions: Container[int], source: str) -> tuple[StoredRows, StoredRows]:
@@ -125,84 +137,23 @@ def _split_at(rows: StoredRows, positions: Container[int], source: str) -> tuple
     return rows.select(~is_held), rows.select(is_held)
 
 
-class _Loader:
-    def __init__(self, settings: DataSettings, legacy: bool = False) -> None:
-        self._legacy = legacy
-        self._settings = settings
-        self._logged_description = ""
-        self.bad_rows = BadRows()
-
-    def open_splits(self, source: str) -> dict[str, SplitReader]:
-        names = header_names(self._settings.prompt_key, self._settings.res_key)
-        return read_splits(source, names, self._settings.encoding, self._legacy)
-
-    def load_training_rows(self, readers: dict[str, SplitReader]) -> StoredRows:
-        source = self._settings.dataset
-        if "train" not in readers:
-            raise InputError(
-                f"{source} has no training rows. Call their split 'train', or choose one with ::SPLIT after it."
-            )
-        return self.load(readers["train"], "training rows", source)
-
-    def load_eval_sets(self) -> dict[str, StoredRows]:
-        return {
-            name: self.load_eval_split(source, "evaluation rows")
-            for name, source in self._settings.evaluation_sets.items()
-        }
-
-    def load_eval_split(self, source: str, split_name: str) -> StoredRows:
-        readers = self.open_splits(source)
-        split = _find_eval_split(readers) or "train"
-        return self.load(readers.get(split, lambda: iter(())), split_name, source)
-
-    def load(self, reader: SplitReader, split_name: str, source: str) -> StoredRows:
-        make_parser = partial(RowParser, self._settings.prompt_key, self._settings.res_key, self._settings.system)
-        parser = make_parser(legacy=self._legacy)
-        rows = StoredRows(self._parse_rows(reader, parser, split_name))
-        if self._legacy:
-            _warn_if_misread(reader, make_parser(legacy=True), make_parser())
-        if not rows and parser.description:
-            raise InputError(f"No {split_name} are left in {source}. {self.bad_rows} Correct them.")
-        if not rows:
-            raise InputError(f"{source} has no {split_name}. Add some.")
-        if parser.description != self._logged_description:
-            logger.info("%s: %s.", source, parser.description)
-            self._logged_description = parser.description
-        return rows
-
-    def _parse_rows(self, reader: SplitReader, parser: RowParser, split_name: str) -> Iterator[Row]:
-        for record in tqdm(reader(), f"Reading {split_name}", unit=" rows", delay=2, mininterval=2, leave=False):
-            try:
-                yield parser.row(record)
-            except RowError as error:
-                self.bad_rows.add(split_name, error)
+def _sample_sets(sets: Mapping[str, StoredRows], sources: Mapping[str, Source], seed: int) -> list[Row]:
+    sampled = []
+    for name, source in sources.items():
+        chosen = np.random.RandomState(seed).permutation(len(sets[name]))[: source.eval_rows]
+        sampled += label_with_set(sets[name].select(np.sort(chosen)), name)
+    return sampled
 
 
-def _warn_if_misread(reader: SplitReader, legacy_parser: RowParser, parser: RowParser) -> None:
-    def parse(parser: RowParser, record: Record) -> Row | None:
-        with suppress(InputError):
-            return parser.row(record)
-        return None
-
-    for record in reader():
-        if (row := parse(legacy_parser, record)) != parse(parser, record) and row:
-            logger.warning(
-                "%s is misread, as by the sft that began this run. To correct that, train in a new --output_dir.",
-                record.location,
-            )
-            return
-
-
-def _find_eval_split(readers: dict[str, SplitReader]) -> str | None:
-    return next((name for name in ("test", "validation") if name in readers and next(readers[name](), None)), None)
-
-
-def _sample_eval_rows(sets: dict[str, StoredRows], settings: DataSettings) -> list[Row]:
-    evaluation = []
-    for name, rows in sets.items():
-        chosen = np.random.RandomState(settings.seed).permutation(len(rows))[: settings.eval_rows]
-        evaluation += label_with_set(rows.select(np.sort(chosen)), name)
-    return evaluation
+def _log_sizes(splits: Splits, sets: Mapping[str, StoredRows], origins: Mapping[str, str]) -> None:
+    kept = Counter(row.set for row in splits.evaluation)
+    described = {
+        name: f"sampled from {len(sets[name])}, {origins[name]}" if count < len(sets[name]) else origins[name]
+        for name, count in kept.items()
+    }
+    origin = "; ".join(f"{name}: {kept[name]}, {text}" if len(kept) > 1 else text for name, text in described.items())
+    tested = f"; {len(splits.test)} test rows" if splits.test else ""
+    logger.info("%d training rows; %d evaluation rows (%s)%s.", len(splits.training), kept.total(), origin, tested)
 
 
 def label_with_set(rows: Sequence[Row], name: str) -> list[Row]:

@@ -7,8 +7,12 @@ import pickle
 import tempfile
 import weakref
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
+from functools import reduce
+from itertools import accumulate, chain
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -70,6 +74,34 @@ class StoredRows(Sequence[Row]):
         return pickle.loads(os.pread(self._file.handle.fileno(), end - start, start))
 
 
+class ConcatenatedRows(Sequence[Row]):
+    """The rows of several files, one after the other."""
+
+    def __init__(self, parts: Sequence[StoredRows]) -> None:
+        self.parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        part = bisect_right(self._starts, position) - 1
+        return self.parts[part][position - self._starts[part]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return chain.from_iterable(self.parts)
+
+    @property
+    def features(self) -> ChatFeatures:
+        return reduce(or_, (part.features for part in self.parts))
+
+    def turn_hashes(self) -> NDArray[np.int64]:
+        return np.concatenate([part.turn_hashes() for part in self.parts])
+
+
 class _TempFile:
     """A temporary file that is closed when the last view of its rows is garbage collected."""
 
@@ -87,6 +119,8 @@ def _hash_turns(row: Row) -> list[tuple[int, int]]:
         identity = normalized_turn_identity(turn)
         if turn["role"] != "system":
             conversation.update(identity)
+        if row.is_text:  # It has no prompt, so it counts as its own.
+            prompt.update(identity)
         if has_loss(turn):
             hashes.append(
                 (int.from_bytes(prompt.digest(), signed=True), int.from_bytes(conversation.digest(), signed=True))

@@ -6,12 +6,14 @@ leaves earlier turns unchanged. If it rewrites them, for example by dropping the
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sft.data.bad_rows import TOO_LONG, BadRows, RowError
 from sft.data.chat.renderer import Renderer, TurnTokens
 from sft.data.rows import Row, has_loss
+from sft.data.text import EVAL_WINDOW, TRAINING_WINDOW, windows
 from sft.data.vision import MultiModalPrompt
+from sft.errors import InputError
 
 IGNORE_INDEX = -100
 MAX_NEW_TOKENS = 8000
@@ -48,9 +50,14 @@ class TokenizedRow:
 
 
 def _make_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    batch = []
+    """Each is all conversations or all plain text."""
+    batch: list[Row] = []
     size = 0
     for row in rows:
+        if batch and row.is_text != batch[0].is_text:
+            yield batch
+            batch = []
+            size = 0
         batch.append(row)
         size += sum(map(len, row.texts()))
         if len(batch) == _MAX_BATCH_ROWS or size >= _MAX_BATCH_CHARS:
@@ -66,10 +73,29 @@ def render_last_turns(rows: Sequence[Row], renderer: Renderer) -> list[TurnToken
     return [renderer.find_control_token(row) or tokens for row, tokens in zip(rows, rendered, strict=True)]
 
 
-def tokenize_rows(rows: Iterable[Row], renderer: Renderer, max_length: int, cut: bool) -> Iterator[TokenizedRow]:
-    """One result per row. With `cut`, a row that is too long is truncated, and so loses its end token."""
+def tokenize_rows(
+    rows: Iterable[Row], renderer: Renderer, max_length: int, cut: bool, window: int = TRAINING_WINDOW
+) -> Iterator[TokenizedRow]:
+    """One result per row. With `cut`, a row that is too long is truncated, and so loses its end token.
+
+    Plain text is never too long: it is split into sequences of `window` tokens, or of `max_length` if that is less.
+    """
     for batch in _make_batches(rows):
-        yield from _tokenize_batch(batch, renderer, max_length, cut)
+        if batch[0].is_text:
+            for tokens in renderer.encode_documents(batch):
+                yield _split_document(tokens, min(window, max_length), renderer.bos_token_id)
+        else:
+            yield from _tokenize_batch(batch, renderer, max_length, cut)
+
+
+def _split_document(tokens: list[int], length: int, bos: int | None) -> TokenizedRow:
+    """As in TRL, the document's first token is labelled too, although nothing predicts it."""
+    if length < 2:
+        raise InputError("--max_length 1 leaves no token of plain text to predict. Raise it.")
+    sequences = [TokenSequence(window, [IGNORE_INDEX, *window[1:]]) for window in windows(tokens, length, bos)]
+    if sequences and bos is None:
+        sequences[0].labels[0] = tokens[0]
+    return TokenizedRow(sequences)
 
 
 def _tokenize_batch(rows: list[Row], renderer: Renderer, max_length: int, cut: bool) -> list[TokenizedRow]:
@@ -120,8 +146,11 @@ def render_eval_rows(
     rows: Sequence[Row], renderer: Renderer, context: int, cut: bool, split_name: str, bad_rows: BadRows
 ) -> list[tuple[Row, TurnTokens]]:
     """The rows that can be scored. References are never truncated: with `cut`, a row is kept if its prompt fits."""
-    kept = []
+    kept: list[tuple[Row, TurnTokens]] = []
     for batch in _make_batches(rows):
+        if batch[0].is_text:
+            kept += _render_documents(batch, renderer, min(EVAL_WINDOW, context))
+            continue
         for row, tokens in zip(batch, render_last_turns(batch, renderer), strict=True):
             if isinstance(tokens, RowError):
                 bad_rows.add(split_name, tokens)
@@ -134,3 +163,16 @@ def render_eval_rows(
                     continue
             kept.append((row, tokens))
     return kept
+
+
+def _render_documents(rows: Sequence[Row], renderer: Renderer, length: int) -> Iterator[tuple[Row, TurnTokens]]:
+    """Each window is scored as a row of its own. Its first token stands for the prompt."""
+    for row, tokens in zip(rows, renderer.encode_documents(rows), strict=True):
+        parts = list(windows(tokens, length, renderer.bos_token_id))
+        for number, window in enumerate(parts, 1):
+            part = (
+                row
+                if len(parts) == 1
+                else replace(row, id=f"{row.id}:{number}", answer=renderer.detokenize(window[1:]))
+            )
+            yield part, TurnTokens(window[:1], window[1:])

@@ -12,17 +12,20 @@ from sft.data.reasoning import split_reasoning
 from sft.data.records import Record, to_json_value
 from sft.data.rows import Row
 from sft.data.splits import label_with_set
+from sft.data.text import TextParser
 from sft.data.turns import make_assistant_turn
 from sft.errors import InputError
 
 _TRL_COLUMNS = ("id", "prompt", "completion", "messages", "conversations", "tools", "chat_template_kwargs")
 
 
-def load_trl_eval_rows(dataset: Iterable[dict[str, Any]], legacy: bool = False) -> tuple[list[Row], bool]:
+def load_trl_eval_rows(
+    dataset: Iterable[dict[str, Any]], legacy: bool = False, text_key: str = "text"
+) -> tuple[list[Row], bool]:
     """Evaluation rows from a dataset in one of TRL's formats, and whether TRL applies the chat template to them."""
     rows = []
     row_is_text = set()
-    parser = RowParser(legacy=legacy)
+    parser, text_parser = RowParser(legacy=legacy), TextParser(text_key)
     for number, example in enumerate(dataset, 1):
         location = f"eval_dataset, row {number}"
         # The prompt must come only from the columns that TRL trains on.
@@ -41,14 +44,16 @@ def load_trl_eval_rows(dataset: Iterable[dict[str, Any]], legacy: bool = False) 
             row = Row(str(columns.get("id", number)), location, turns, answer, reply=reply)
         elif isinstance(completion, list) or columns.keys() & {"messages", "conversations"}:
             row = parser.row(Record(location, columns))
+        elif text_key in example and "prompt" not in example and not images:
+            row, is_text = text_parser.row(Record(location, example)), True
         else:
             raise InputError(
                 f"{location} has no answer to score against. Give `prompt` and `completion`, "
-                "or `messages` that end with the assistant's turn."
+                f"`messages` that end with the assistant's turn, or plain text in `{text_key}`."
             )
-        rows.append(replace(row, columns=to_json_value(example, location)))
+        rows.append(row if row.is_text else replace(row, columns=to_json_value(example, location)))
         row_is_text.add(is_text)
-    if len(row_is_text) != 1:
+    if len(row_is_text) != 1 or len({row.is_text for row in rows}) != 1:
         raise InputError("eval_dataset must have rows, and all of them plain text or all conversations.")
     return label_with_set(rows, "eval"), row_is_text == {False}
 

@@ -3,9 +3,10 @@
 import logging
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +14,16 @@ import torch
 from sft.distributed.context import Distributed
 from sft.distributed.sharding import is_sharded
 from sft.engine.faults import is_lasting
+from sft.engine.transport import checksum_of
 from sft.engine.types import completion_text
 from sft.engine.worker.broadcast import in_thread
 from sft.errors import EngineError
-from sft.evaluation.eval_set import EvalSet
+from sft.evaluation.eval_set import EvalSet, EvalSuite
 from sft.model.forward import answer_losses
 from sft.model.load import load_checkpoint
 from sft.model.lora import Model
-from sft.run.evaluation import AnsweredRow, Evaluation, swap_seconds
+from sft.model.weights import weight_stream
+from sft.run.evaluation import AnsweredRow, Evaluation, SetRecord, swap_seconds
 from sft.run.folder import RunFolder
 from sft.sampling.sampler import Sampler, Samples, Timer, completed
 from sft.scoring.scorer import format_prompt, strip_reasoning
@@ -30,29 +33,35 @@ logger = logging.getLogger(__name__)
 Save = Callable[[Evaluation], None]
 Metrics = dict[str, float]
 """Empty for an evaluation that has no score."""
+Losses = Mapping[str, Sequence[tuple[float, int]]]
+"""By set, each row's summed loss and its number of tokens."""
 
 
-def evaluate(eval_set: EvalSet, sampler: Sampler, step: int, save: Save, background: bool = False) -> "PendingEval":
+def evaluate(eval_set: EvalSuite, sampler: Sampler, step: int, save: Save, background: bool = False) -> "PendingEval":
     """Do all that needs this step's weights. On several ranks all call this, and the main rank takes the result.
 
     `save` is called with the answers before the loss and the scores are computed, so that no failure there loses
     them, and again with the scores. With `background`, a remote engine generates while the caller goes on.
     """
-    timer, losses = Timer(), []
+    timer = Timer()
+    losses: Losses = {}
     with _isolated_from_training(sampler.model):
         try:
-            samples = sampler.submit(eval_set.requests, timer, background)
+            if eval_set.requests:
+                samples = sampler.submit(eval_set.requests, timer, background)
+            else:  # Every set is scored by its loss, so no engine is woken.
+                samples = completed(Samples(checksum=checksum_of(weight_stream(sampler.model))))
         except EngineError as error:
             if not (sampler.has_started and sampler.has_answered):
                 raise  # A run that cannot evaluate at all should say so now, and not after training.
             samples = Future()
             samples.set_exception(error)
         else:
-            if eval_set.with_loss and sampler.model is not None:
+            if (with_loss := [one for one in eval_set.sets if one.with_loss]) and sampler.model is not None:
                 if not background and samples.result().completions:
-                    save(_build_evaluation(eval_set, step, samples.result(), []))
+                    save(_build_evaluation(eval_set, step, samples.result(), {}))
                 with timer.measure("loss"):
-                    losses = _measure_losses(sampler.model, eval_set, step)
+                    losses = {one.name: _measure_losses(sampler.model, one, step) for one in with_loss}
     return PendingEval(eval_set, sampler, step, save, background, samples, losses, timer)
 
 
@@ -63,7 +72,7 @@ def note_earlier_answers(run: RunFolder, sampler: Sampler, dist: Distributed) ->
 
 
 def score_missing(
-    run: RunFolder, steps: Iterable[int], eval_set: EvalSet, sampler: Sampler, save: Save, dist: Distributed
+    run: RunFolder, steps: Iterable[int], eval_set: EvalSuite, sampler: Sampler, save: Save, dist: Distributed
 ) -> dict[int, Metrics]:
     """Evaluate each step from its checkpoint. Step 0 has none, so for that the model must still be as it began."""
     metrics = {}
@@ -80,13 +89,13 @@ class PendingEval:
 
     def __init__(
         self,
-        eval_set: EvalSet,
+        eval_set: EvalSuite,
         sampler: Sampler,
         step: int,
         save: Save,
         background: bool,
         samples: "Future[Samples]",
-        losses: list[tuple[float, int]],
+        losses: Losses,
         timer: Timer,
     ) -> None:
         self.step = step
@@ -147,30 +156,46 @@ def _measure_losses(model: Model, eval_set: EvalSet, step: int) -> list[tuple[fl
     return losses
 
 
-def _build_evaluation(eval_set: EvalSet, step: int, samples: Samples, losses: list[tuple[float, int]]) -> Evaluation:
-    params, rows = eval_set.params, []
-    for row, request, completions in zip(eval_set.rows, eval_set.requests, samples.completions, strict=True):
-        prompt = request.prompt_token_ids
-        rows.append(
-            AnsweredRow(
+def _build_evaluation(eval_set: EvalSuite, step: int, samples: Samples, losses: Losses) -> Evaluation:
+    answers, rows = zip(eval_set.requests, samples.completions, strict=True), []
+    for one in eval_set.sets:
+        for index, row in enumerate(one.rows):
+            answered = AnsweredRow(
                 id=row.id,
-                set=row.set,
-                samples=[completion_text(one.token_ids, prompt, eval_set.renderer, params) for one in completions],
-                finish_reasons=[one.finish_reason for one in completions],
-                lengths=[len(one.token_ids) for one in completions],
+                set=one.name,
+                samples=[],
+                finish_reasons=[],
                 prompt=format_prompt(row.prompt),
                 columns=row.columns,
             )
-        )
-    for answered, loss in zip(rows, losses, strict=False):
-        answered.loss = loss
+            if one.params:
+                request, completions = next(answers)
+                prompt = request.prompt_token_ids
+                answered.samples = [completion_text(c.token_ids, prompt, one.renderer, one.params) for c in completions]
+                answered.finish_reasons = [completion.finish_reason for completion in completions]
+                answered.lengths = [len(completion.token_ids) for completion in completions]
+            if losses.get(one.name):
+                answered.loss = losses[one.name][index]
+            rows.append(answered)
+    by_set = {one.name: _record_of(one) for one in eval_set.sets}
+    decodings = [record.decoding for record in by_set.values() if record.decoding]
     return Evaluation(
         step=step,
         status="answered",
         checksum=samples.checksum,
-        decoding={
-            "engine": samples.engine,
-            "weights": samples.weights,
+        decoding={"engine": samples.engine, "weights": samples.weights, **decodings[0]} if decodings else {},
+        by_set=by_set,
+        predictions=[strip_reasoning(row.samples[0]) if row.samples else "" for row in rows],
+        reference=[row.answer for row in eval_set.rows],
+        rows=rows,
+    )
+
+
+def _record_of(eval_set: EvalSet) -> SetRecord:
+    settings = eval_set.settings
+    decoding: dict[str, Any] = {}
+    if params := eval_set.params:
+        decoding = {
             "temperature": params.temperature,
             "top_p": params.top_p,
             "seed": params.seed,
@@ -179,16 +204,24 @@ def _build_evaluation(eval_set: EvalSet, step: int, samples: Samples, losses: li
             "constraint": params.structured_outputs,
             "max_new_tokens": params.max_tokens,
             "stop_token_ids": list(params.stop_token_ids),
-        },
-        predictions=[strip_reasoning(row.samples[0]) for row in rows],
-        reference=[row.answer for row in eval_set.rows],
-        rows=rows,
+        }
+    if not settings.metric:
+        return SetRecord(decoding=decoding)
+    return SetRecord(
+        decoding=decoding,
+        score=settings.score if params else None,
+        metric=settings.metric,
+        lower_is_better=settings.lower_is_better,
+        guard=settings.guard,
     )
 
 
 def _log(evaluation: Evaluation, sampler: Sampler) -> None:
     if evaluation.status != "scored":
         logger.warning("Step %d has no score: %s", evaluation.step, evaluation.error)
+        return
+    if evaluation.answer_tokens is None:
+        logger.info("Step %d: %s.", evaluation.step, evaluation.describe())
         return
     answers = f"{evaluation.answer_tokens:.0f} tokens an answer, {evaluation.cut_off_share:.0%} cut off"
     if evaluation.fp8:

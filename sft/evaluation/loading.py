@@ -7,17 +7,14 @@ from pathlib import Path
 
 from sft.data.splits import Splits
 from sft.engine.gpus import warn_of_idle_gpus
-from sft.engine.launch.choice import choose_launcher
 from sft.engine.launch.server import Launcher
-from sft.engine.transformers import check_no_structured_outputs
 from sft.engine.versions import check_vllm_version
 from sft.errors import InputError
-from sft.evaluation.eval_set import EvalSet, render_eval_set
+from sft.evaluation.eval_set import EvalSuite, choose_eval_launcher, render_eval_suite
 from sft.model.footprint import GIB, measure_gpu
 from sft.model.info import load_model_info, load_run_model_info
 from sft.model.load import load_model, load_run_model, offload_layers, training_device, training_dtype
 from sft.model.lora import Model, check_mergeable
-from sft.model.prompting import renderer_for
 from sft.run.folder import RunFolder
 from sft.sampling.factory import check_replica_gpus, is_remote, open_sampler
 from sft.sampling.sampler import Sampler
@@ -31,7 +28,7 @@ _MAX_SHARE_BESIDE_REPLICA = 0.25
 @dataclass(frozen=True)
 class LoadedModel:
     model: Model
-    eval_set: EvalSet
+    eval_set: EvalSuite
     settings: Settings
     launcher: Launcher | None
     """None if transformers generates."""
@@ -48,14 +45,13 @@ def load_for_eval(settings: Settings, splits: Splits, scorer: Scorer, run: RunFo
     else:
         info = load_model_info(settings)
     # All that can be refused is refused before the weights are read.
-    launcher = choose_launcher(settings)
+    launcher = choose_eval_launcher(settings)
     if launcher is None:
         warn_of_idle_gpus(settings)
-        check_no_structured_outputs(settings.constraint)
     elif not settings.engine_is_url:
         check_vllm_version(launcher.vllm_version, info.config.model_type)
         check_replica_gpus(settings, info.config)
-    eval_set = render_eval_set(settings, info, renderer_for(settings, info, splits), splits.evaluation, scorer)
+    eval_set = render_eval_suite(settings, info, splits, scorer)
     move = partial(_move_to_device, beside_replicas=launcher is not None and is_remote(settings))
     if run:
         model = load_run_model(info, settings, move)

@@ -11,7 +11,7 @@ from sft.evaluation import load_tested_scorer
 from sft.log import log_to_file
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
-from sft.run.inherit import load_unchanged_rows, policy_of, settings_from_run
+from sft.run.inherit import load_unchanged_rows, policy_of
 from sft.run.report.page import LiveReport
 from sft.run.rescore import rescore_run
 from sft.run.resume import unscored_steps
@@ -20,7 +20,8 @@ from sft.scoring.loading import load_scorer
 from sft.settings import Settings, resolve
 from sft.settings.base import flags_where
 from sft.settings.commands import EvalSettings
-from sft.settings.paths import same_value
+from sft.settings.paths import changed_blocks, same_value
+from sft.settings.sets import settings_by_set
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def complete_run(run: RunFolder, explicit_flags: dict[str, Any]) -> RunSummary:
         if not missing:
             logger.info("No step whose weights are still there lacks a score.")
         else:
-            scorer = load_scorer(settings, settings.metric)
+            scorer = load_scorer(settings, policy.metric)
             rescore_run(run, scorer, policy)
             for evaluation in missing:
                 if not _needs_model(evaluation, settings):
@@ -49,12 +50,13 @@ def complete_run(run: RunFolder, explicit_flags: dict[str, Any]) -> RunSummary:
 
 
 def _needs_model(evaluation: Evaluation, settings: Settings) -> bool:
-    return evaluation.status != "answered" or (settings.eval_loss and not any(row.loss for row in evaluation.rows))
+    with_loss = {name for name, own in settings_by_set(settings).items() if own.eval_loss or own.is_text}
+    return evaluation.status != "answered" or not with_loss <= {row.set for row in evaluation.rows if row.loss}
 
 
 def _complete_with_model(run: RunFolder, settings: Settings, steps: list[int]) -> None:
     splits = load_unchanged_rows(run, settings)
-    scorer = load_tested_scorer(settings, splits.evaluation, settings.metric)
+    scorer = load_tested_scorer(settings, splits.evaluation, policy_of(run).metric)
 
     from sft.evaluation.best import write_best
     from sft.evaluation.evaluate import note_earlier_answers, score_missing
@@ -74,13 +76,20 @@ def _run_settings(run: RunFolder, explicit_flags: dict[str, Any]) -> Settings:
     if not record or not record.has_flags:
         raise InputError(f"{run.path} was trained by a script of your own. Score its checkpoints with --model.")
     may_change = flags_where(EvalSettings, affects_result=False)
-    for name, value in explicit_flags.items():
-        if name not in may_change and not same_value(name, record.settings.get(name), value):
-            raise InputError(
-                f"A run's scores must all be alike, and this one has --{name} {record.settings.get(name)!r}. "
-                "Remove the flag, or add --model to score a checkpoint apart from the run."
-            )
-    return resolve(Settings, settings_from_run(run, explicit_flags, named=True))
+    changed = {
+        f"--{name}": record.settings.get(name)
+        for name, value in explicit_flags.items()
+        if name not in may_change and not same_value(name, record.settings.get(name), value)
+    }
+    if not changed:
+        settings = resolve(Settings, record.settings | explicit_flags)
+        changed = {what: was for what, (was, _) in changed_blocks(record.settings, vars(settings)).items()}
+    for what, recorded in changed.items():
+        raise InputError(
+            f"A run's scores must all be alike, and this one has {what} {recorded!r}. "
+            "Remove the flag, or add --model to score a checkpoint apart from the run."
+        )
+    return settings
 
 
 def _save(run: RunFolder, evaluation: Evaluation) -> None:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from sft.distributed.context import Distributed
 from sft.errors import Terminated
-from sft.evaluation.eval_set import EvalSet
+from sft.evaluation.eval_set import EvalSuite
 from sft.evaluation.evaluate import Metrics, PendingEval, evaluate, note_earlier_answers, score_missing
 from sft.model.load import load_checkpoint
 from sft.run.evaluation import Evaluation, StepScore
@@ -26,12 +26,12 @@ class EvalSchedule:
     def __init__(
         self,
         run: RunFolder,
-        eval_set: EvalSet,
+        eval_set: EvalSuite,
         policy: BestCheckpointPolicy,
         open_sampler: Callable[[], AbstractContextManager[Sampler]],
         signals: Signals,
         dist: Distributed,
-        test_set: EvalSet | None = None,
+        test_set: EvalSuite | None = None,
     ) -> None:
         self.run, self.eval_set, self.policy = run, eval_set, policy
         self._open_sampler, self._signals, self._dist, self._test_set = open_sampler, signals, dist, test_set

@@ -9,7 +9,7 @@ from typing import Any
 from sft import files
 from sft.data.rows import Row
 from sft.data.splits import Splits, load_eval_rows
-from sft.data.store import StoredRows, warn_about_overlap
+from sft.data.store import ConcatenatedRows, warn_about_overlap
 from sft.errors import InputError
 from sft.evaluation import load_tested_scorer
 from sft.run.evaluation import Evaluation
@@ -20,6 +20,7 @@ from sft.run.rows import load_run_rows, quiet_data_log, warn_of_other_rows
 from sft.scoring.scorer import Scorer
 from sft.settings import DataSettings, ModelSettings, Settings, resolve
 from sft.settings.base import flags_where
+from sft.settings.blocks import training_blocks, without_keys
 from sft.settings.commands import EvalSettings
 
 logger = logging.getLogger(__name__)
@@ -110,7 +111,9 @@ def _as_train_settings(
     if not uses_run_rows:
         if not (source := flags.get("eval_dataset") or flags.get("dataset")):
             raise InputError("--dataset is required. It holds the rows to answer.")
-        flags |= {"dataset": flags.get("dataset", "unused"), "eval_dataset": source}
+        if isinstance(source, list):
+            source = training_blocks(without_keys(flags, ["weight"]))
+        flags |= {"dataset": "unused", "eval_dataset": source}
     return resolve(Settings, {name: value for name, value in flags.items() if name in Settings.model_fields})
 
 
@@ -130,5 +133,5 @@ def _warn_of_trained_rows(run: RunFolder, rows: Sequence[Row], system: str | Non
     except InputError as error:
         logger.warning("Cannot tell whether %s was trained on these rows: %s", run.path, error)
         return
-    assert isinstance(training, StoredRows)
+    assert isinstance(training, ConcatenatedRows)
     warn_about_overlap(rows, "evaluation", training.turn_hashes(), f"trained on in {run.path}")

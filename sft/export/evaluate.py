@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,13 +20,12 @@ from sft.engine.transformers import TransformersEngine, check_no_structured_outp
 from sft.engine.types import Engine
 from sft.errors import EngineError, InputError
 from sft.evaluation import load_tested_scorer
-from sft.evaluation.eval_set import EvalSet, render_eval_set
+from sft.evaluation.eval_set import EvalSuite, render_eval_suite
 from sft.evaluation.evaluate import evaluate
 from sft.export.output import require_absent
 from sft.export.source import Source
 from sft.model.info import ModelInfo, load_model_info
 from sft.model.load import load_model, training_device, training_dtype
-from sft.model.prompting import renderer_for
 from sft.run.comparison import MetricByRow, compare
 from sft.run.evaluation import Evaluation
 from sft.run.selection import BestCheckpointPolicy
@@ -33,6 +33,7 @@ from sft.sampling.sampler import DirectSampler
 from sft.settings import EngineSettings, EvaluationSettings, resolve
 from sft.settings.export import ENGINE_FLAGS, ExportSettings
 from sft.settings.inference import HostingSettings
+from sft.settings.sets import settings_by_set
 
 logger = logging.getLogger(__name__)
 
@@ -53,26 +54,30 @@ class ExportEvaluator:
         self._export, self._source, self._tools, self._output = settings, source, tools, output
         self.file = require_absent(f"{output}.eval.json")
         self._settings = source.run_settings(EvaluationSettings, eval_loss=False)
-        self._scorer = load_tested_scorer(self._settings, source.splits.evaluation)
+        self._splits = replace(source.splits, evaluation=[row for row in source.splits.evaluation if not row.is_text])
+        if not self._splits.evaluation:
+            raise InputError("The run is scored by its loss alone, which no engine gives. Remove --evaluate.")
+        if len(self._splits.evaluation) < len(source.splits.evaluation):
+            logger.info("The sets of plain text are left out, since no engine gives their loss.")
+        self._scorer = load_tested_scorer(self._settings, self._splits.evaluation)
         engine_flags = settings.model_dump(include={*ENGINE_FLAGS, "stall_timeout"})
         model_flags = {"model": output, "trust_remote_code": source.trust_remote_code}
         self._hosting = resolve(_ExportHosting, model_flags | engine_flags)
         self._launcher = None if tools else choose_launcher(self._hosting)
-        if tools:
-            constraint_of(self._settings.constraint)
-        elif not self._launcher:
-            check_no_structured_outputs(self._settings.constraint)
+        for own in settings_by_set(self._settings).values():
+            if tools:
+                constraint_of(own.constraint)
+            elif not self._launcher:
+                check_no_structured_outputs(own.constraint)
 
-    def render(self, merged: ModelInfo) -> EvalSet:
+    def render(self, merged: ModelInfo) -> EvalSuite:
         """With the merged model, whose tokenizer and template are the run's."""
-        splits = self._source.splits
-        renderer = renderer_for(self._settings, merged, splits)
-        eval_set = render_eval_set(self._settings, merged, renderer, splits.evaluation, self._scorer)
+        eval_set = render_eval_suite(self._settings, merged, self._splits, self._scorer)
         if self._tools and any(tokens.multi_modal for tokens in eval_set.tokens):
             raise InputError("The evaluation rows have images, which the GGUF cannot take. Use --format merged.")
         return eval_set
 
-    def evaluate(self, eval_set: EvalSet) -> Evaluation:
+    def evaluate(self, eval_set: EvalSuite) -> Evaluation:
         step, weights = self._source.step, self._export.quantization or self._export.format
         try:
             with self._open_engine(eval_set) as engine:
@@ -101,7 +106,7 @@ class ExportEvaluator:
         return [*lines, _describe(f"Step {before.step} in the run", before), verdict]
 
     @contextmanager
-    def _open_engine(self, eval_set: EvalSet) -> Iterator[Engine]:
+    def _open_engine(self, eval_set: EvalSuite) -> Iterator[Engine]:
         gc.collect()  # A merge or a calibration may have left memory on the GPU, and a server wants all of it.
         torch.cuda.empty_cache()
         longest = eval_set.workload.longest
@@ -134,7 +139,7 @@ def _describe(name: str, evaluation: Evaluation) -> str:
     return f"{name}, by {engine}: {evaluation.describe()}; {evaluation.cut_off_share:.0%} cut off"
 
 
-def _warn_if_chats_differ(server: LlamaCppEngine, eval_set: EvalSet) -> None:
+def _warn_if_chats_differ(server: LlamaCppEngine, eval_set: EvalSuite) -> None:
     """The score is on our tokens. Those who chat get llama.cpp's own template engine and tokenizer."""
     for row, tokens in zip(eval_set.rows[:_CHECKED_CHATS], eval_set.tokens, strict=False):
         options = {"tools": row.tools, "chat_template_kwargs": row.template_args}

@@ -15,6 +15,7 @@ from sft.run.inherit import load_unchanged_rows, locate_model, settings_from_run
 from sft.run.record import RunRecord
 from sft.settings import DataSettings, ModelSettings, Settings, resolve
 from sft.settings.base import Group
+from sft.settings.blocks import without_keys
 from sft.settings.export import ExportSettings
 
 _TRAINER_FILES = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "training_args.bin")
@@ -68,7 +69,7 @@ class Source:
                 f"{self.run.path} was trained by a script of your own, so its rows and base model are unknown. "
                 "Export its best/ as merged or gguf, without --evaluate."
             )
-        flags = settings_from_run(self.run, self.explicit_flags, named=True)
+        flags = without_keys(settings_from_run(self.run, self.explicit_flags, named=True), changes)
         groups = (ModelSettings, DataSettings, *groups)
         names = {name for group in groups for name in group.model_fields}
         return resolve(Settings, {name: value for name, value in flags.items() if name in names} | changes)

@@ -36,6 +36,13 @@ class ModelRenderer(Renderer):
                     self._check_has_embedding(max(tokens.prompt + tokens.answer), row)
         return results
 
+    def encode_documents(self, rows: Sequence[Row]) -> list[list[int]]:
+        documents = super().encode_documents(rows)
+        if self._has_tokens_without_embedding:
+            for row, tokens in zip(rows, documents, strict=True):
+                self._check_has_embedding(max(tokens, default=0), row)
+        return documents
+
     def serving_template(self) -> str | None:
         template = super().serving_template()
         if template is None or self._system is None:

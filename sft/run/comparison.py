@@ -41,12 +41,14 @@ class MetricByRow:
     @classmethod
     def of(cls, evaluation: Evaluation, metric: str, name: str | None = None) -> "MetricByRow":
         set_name, key = evaluation.locate(metric)
-        keys = row_keys(evaluation)
+        keys, sets = row_keys(evaluation), {set_name} if set_name else set(evaluation.pooled_sets(key))
         rows = {
             row_key: (row.scores[key], row.pseudovalues.get(key, row.scores[key]))
             for row_key, row in zip(keys, evaluation.rows, strict=False)
-            if key in row.scores and set_name in (None, row.set)
+            if key in row.scores and row.set in sets
         }
+        if {row_key[0] for row_key in rows} != sets:  # One set's scorer gives no score for each row.
+            rows = {}
         return cls(name or f"step {evaluation.step}", evaluation.metrics[metric], rows, frozenset(keys))
 
     def value_on(self, keys: Sequence[RowKey]) -> float:
@@ -75,8 +77,9 @@ def compare(
     policy: BestCheckpointPolicy,
     num_comparisons: int = 1,
     metric_name: str | None = None,
+    num_sets: int = 1,
 ) -> Comparison:
-    """`num_comparisons` is the number of evaluations that `new` was picked from."""
+    """`num_comparisons` is the number of evaluations that `new` was picked from, and `num_sets` of the sets tested."""
     metric_name = metric_name or policy.metric
     subject = new.name[:1].upper() + new.name[1:] if new.name.startswith("step ") else new.name
     figures = f"{metric_name} is {new.value:.4f} against {old.value:.4f}"
@@ -104,9 +107,11 @@ def compare(
         f"{figures}: {change.mean:+.4f}, 95% interval {change.low:+.4f} to {change.high:+.4f}. "
         f"Of {len(shared):,} rows, {num_better:,} got better and {num_worse:,} worse."
     )
-    if not change.is_significant(num_comparisons):
-        if change.is_significant():
+    if not change.is_significant(num_comparisons * num_sets):
+        if change.is_significant(num_sets):
             evidence += f" The best of {num_comparisons} steps can lead by that much through luck."
+        elif change.is_significant():
+            evidence += f" One of {num_sets} sets can move by that much through luck."
         elif change.low > 0 or change.high < 0:
             evidence += f" So few rows can fall that way through luck (p = {change.p_value:.3f})."
         return Comparison("unclear", f"{subject} and {old.name} are too close to call.", evidence)
@@ -148,6 +153,11 @@ def selection_rule(evaluation: Evaluation, policy: BestCheckpointPolicy, metric_
     rule = f"The best step has the {'lowest' if policy.lower_is_better else 'highest'} {metric_name or policy.metric}"
     if len(sets) < 2:
         return f"{rule}."
-    if set_name:
-        return f"{rule}, which counts only the set {set_name}."
-    return f"{rule}: the mean over the sets {', '.join(sets)}, each weighted by its rows."
+    counted = [set_name] if set_name else evaluation.pooled_sets(policy.metric) or sets
+    if len(counted) == 1:
+        rule += f", which counts only the set {counted[0]}."
+    else:
+        rule += f": the mean over the sets {', '.join(counted)}, each weighted by its rows."
+    if evaluation.guards:
+        rule += f" A step that is worse than step 0 on {' or '.join(evaluation.guards)} is picked only if all are."
+    return rule

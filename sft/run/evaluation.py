@@ -1,13 +1,15 @@
 """The content of `eval_steps/eval_<step>.json`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
 from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from sft.errors import ScorerError
-from sft.scoring.metrics import EvalScores
+from sft.scoring.metrics import Metric
 from sft.scoring.scorer import EvalSample, Scorer
 
 EvalStatus = Literal["pending", "answered", "scored", "failed"]
@@ -24,7 +26,7 @@ class AnsweredRow(BaseModel):
     id: str
     set: str = "eval"
     samples: list[str]
-    """The complete answers, including any reasoning."""
+    """The complete answers, including any reasoning. Plain text has none."""
     finish_reasons: list[str]
     lengths: list[int] = []
     scores: dict[str, float] = {}
@@ -34,6 +36,30 @@ class AnsweredRow(BaseModel):
     """The summed loss on the reference, and the number of tokens."""
     prompt: str = ""
     columns: dict[str, Any] = {}
+
+
+class SetRecord(BaseModel):
+    """How one set was answered and is judged. Where all sets are scored alike, it has only `decoding`."""
+
+    decoding: dict[str, Any] = {}
+    score: str | None = None
+    """Its scorers, as in `--score`."""
+    metric: str | None = None
+    """The key of its own score."""
+    lower_is_better: bool = False
+    guard: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class GuardScores:
+    """One step's scores on a guard set. Two are equal only if they are one object, so a test of them can be cached."""
+
+    by_row: dict[str, float]
+    """By id. For a corpus-level metric they are the pseudovalues."""
+    lower_is_better: bool
+    is_proportion: bool
+    num_sets: int
+    """In the evaluation, which is what a test on one of them allows for."""
 
 
 class Evaluation(BaseModel):
@@ -47,6 +73,7 @@ class Evaluation(BaseModel):
     """The number of answers in which a built-in scorer found no result. They are scored as wrong."""
     checksum: str | None = None
     decoding: dict[str, Any] = {}
+    by_set: dict[str, SetRecord] = {}
     seconds: dict[str, float] = {}
     predictions: list[str] = []
     reference: list[str] = []
@@ -56,6 +83,10 @@ class Evaluation(BaseModel):
     def cut_off_share(self) -> float:
         reasons = [reason for row in self.rows for reason in row.finish_reasons]
         return reasons.count("length") / len(reasons) if reasons else 0.0
+
+    @property
+    def num_answers(self) -> int:
+        return sum(len(row.samples) for row in self.rows)
 
     @property
     def answer_tokens(self) -> float | None:
@@ -71,7 +102,42 @@ class Evaluation(BaseModel):
     def sets(self) -> list[str]:
         return list(dict.fromkeys(row.set for row in self.rows))
 
+    @property
+    def guards(self) -> list[str]:
+        return [name for name, record in self.by_set.items() if record.guard]
+
+    @property
+    def guard_scores(self) -> dict[str, GuardScores]:
+        scores = {}
+        for name in self.guards if self.status == "scored" else ():
+            key, rows = str(self.by_set[name].metric), [row for row in self.rows if row.set == name]
+            by_row = {row.id: row.pseudovalues.get(key, row.scores[key]) for row in rows if key in row.scores}
+            is_proportion = key != "loss" and all(0 <= row.scores.get(key, 0) <= 1 for row in rows)
+            scores[name] = GuardScores(by_row, self.by_set[name].lower_is_better, is_proportion, len(self.by_set))
+        return scores
+
+    def metric_of(self, name: str, key: str) -> str:
+        """What `metrics` calls one set's own score."""
+        return f"{name}_{key}" if len(self.sets) > 1 else key
+
+    def pooled_sets(self, key: str) -> list[str]:
+        """The sets that a key without a set's name covers."""
+        sets = self.sets
+        return [
+            name for name in sets if len(sets) == 1 or (name not in self.guards and f"{name}_{key}" in self.metrics)
+        ]
+
+    def own_score(self, name: str, metric: str, lower_is_better: bool) -> tuple[str, bool]:
+        """The key that a set is judged by and whether lower is better, given those that pick the best step."""
+        if (record := self.by_set.get(name)) and record.metric:
+            return record.metric, record.lower_is_better
+        _, key = self.locate(metric)
+        if key == "loss" and len(self.sets) > 1 and self.metric_of(name, "final") in self.metrics:
+            return "final", False
+        return key, lower_is_better
+
     def eval_samples(self, with_scores: bool = False) -> list[EvalSample]:
+        guards = self.guards
         return [
             EvalSample(
                 samples=row.samples,
@@ -82,6 +148,7 @@ class Evaluation(BaseModel):
                 columns=row.columns,
                 loss=row.loss,
                 saved_scores=row.scores if with_scores else {},
+                guard=row.set in guards,
             )
             for row, reference in zip(self.rows, self.reference, strict=True)
         ]
@@ -95,7 +162,8 @@ class Evaluation(BaseModel):
             scores = scorer.score(self.eval_samples(with_scores=same_judge))
         except ScorerError as error:
             return self.model_copy(update={"status": "answered", "error": f"the score function failed: {error}"})
-        rows = [row.model_copy(update=_row_scores(index, scores)) for index, row in enumerate(self.rows)]
+        indices = {name: count() for name in scores.by_set}
+        rows = [row.model_copy(update=_row_scores(next(indices[row.set]), scores.by_set[row.set])) for row in self.rows]
         changes = {
             "metrics": scores.metrics,
             "intervals": scores.intervals,
@@ -122,28 +190,30 @@ class Evaluation(BaseModel):
 
     def describe_unreadable(self) -> str:
         """Empty if every answer was read."""
-        answers = sum(len(row.samples) for row in self.rows)
+        answers = self.num_answers
         return f"{self.unreadable} of {answers} answers could not be read and count as wrong" if self.unreadable else ""
 
 
 @dataclass(frozen=True)
 class StepScore:
-    """An evaluation without its rows, which is all that picking the best step needs."""
+    """All that picking the best step needs of an evaluation. Of its rows, that is only the guards' scores."""
 
     step: int
     status: EvalStatus
     metrics: dict[str, float]
     checksum: str | None = None
     error: str | None = None
+    guard_scores: dict[str, GuardScores] = field(default_factory=dict)
 
     @classmethod
     def of(cls, evaluation: Evaluation) -> "StepScore":
-        return cls(evaluation.step, evaluation.status, dict(evaluation.metrics), evaluation.checksum, evaluation.error)
+        metrics, guard_scores = dict(evaluation.metrics), evaluation.guard_scores
+        return cls(evaluation.step, evaluation.status, metrics, evaluation.checksum, evaluation.error, guard_scores)
 
 
-def _row_scores(index: int, scores: EvalScores) -> dict[str, dict[str, float]]:
-    def column(field: str) -> dict[str, float]:
-        columns = {key: getattr(metric, field) for key, metric in scores.by_row.items()}
+def _row_scores(index: int, metrics: Mapping[str, Metric]) -> dict[str, dict[str, float]]:
+    def column(name: str) -> dict[str, float]:
+        columns = {key: getattr(metric, name) for key, metric in metrics.items()}
         return {key: values[index] for key, values in columns.items() if values and values[index] is not None}
 
     return {"scores": column("scores"), "pseudovalues": column("pseudovalues")}

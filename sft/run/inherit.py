@@ -15,6 +15,7 @@ from sft.run.selection import BestCheckpointPolicy
 from sft.scoring.builtin import BUILT_IN
 from sft.settings import DataSettings, EngineSettings, Settings
 from sft.settings.base import flags_where
+from sft.settings.blocks import all_blocks, without_keys
 from sft.settings.evaluation import ScoringSettings
 from sft.settings.inference import HostingSettings
 
@@ -145,15 +146,26 @@ def settings_from_run(run: RunFolder, explicit_flags: Mapping[str, Any], named: 
     to choose the server that receives an API key.
     """
     record = run.read_record()
-    recorded = record.settings if record else {}
+    # A flag that is given now also takes the place of the recorded blocks' keys.
+    recorded = without_keys(record.settings if record else {}, explicit_flags)
     ignored: set[str] = set()
+    if "text_key" in explicit_flags:
+        ignored |= {"prompt_key", "res_key"}
+    elif explicit_flags.keys() & {"prompt_key", "res_key"}:
+        ignored.add("text_key")
     if not named:
         ignored |= {"trust_remote_code", *EngineSettings.model_fields}
     if "score" in explicit_flags:
         if "judge" not in map(str.strip, explicit_flags["score"].split(",")):
             ignored |= set(ScoringSettings.model_fields)
-    elif not named and any(spec.strip() not in BUILT_IN for spec in recorded.get("score", "exact").split(",")):
-        raise InputError(f"{run.path} was scored by {recorded['score']}. Give that as --score, or another scorer.")
+            recorded = without_keys(recorded, ScoringSettings.model_fields)
+    elif not named:
+        for score in (block.get("score", "exact") for _, block in [("", recorded), *all_blocks(recorded)]):
+            if any(spec.strip() not in BUILT_IN for spec in score.split(",")):
+                remedy = "Give that as --score, or another scorer."
+                if score != recorded.get("score"):
+                    remedy = f"To trust it, use `sft eval {run.path} --model ...`. Else give every set one --score."
+                raise InputError(f"{run.path} was scored by {score}. {remedy}")
     return {name: value for name, value in recorded.items() if name not in ignored} | dict(explicit_flags)
 
 

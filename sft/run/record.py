@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from sft.run.selection import BestCheckpointPolicy
 from sft.settings.adapter import ALL_LINEAR, AdapterSettings
+from sft.settings.sets import selection
 
 FORMAT = 1
 
@@ -78,5 +79,4 @@ class RunRecord(_Stored):
 
     @property
     def policy(self) -> BestCheckpointPolicy:
-        names = ("metric", "lower_is_better", "patience")
-        return BestCheckpointPolicy(**{name: self.settings[name] for name in names if name in self.settings})
+        return BestCheckpointPolicy(*selection(self.settings), self.settings.get("patience"))

@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,8 +15,10 @@ from sft.run.resume import best_steps_without_weights
 from sft.run.selection import BestCheckpointPolicy
 from sft.scoring.loading import load_scorer
 from sft.scoring.scorer import Scorer
-from sft.settings import resolve
+from sft.settings import Settings, resolve
+from sft.settings.blocks import all_blocks
 from sft.settings.commands import ScoreSettings
+from sft.settings.evaluation import ScoringSettings
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +27,11 @@ def rescore(settings: ScoreSettings) -> Evaluation:
     """The file is not changed, because all of a run's scores must come from one scorer."""
     path = Path(settings.file).absolute()
     evaluation = _read_answers(path)
-    settings = _with_run_defaults(settings, path)
-    evaluation = evaluation.scored_by(load_scorer(settings, metric=""))
+    scoring = _with_run_defaults(settings, path)
+    scorer = load_scorer(scoring, metric="")
+    evaluation = evaluation.scored_by(scorer.for_test_sets() if path.name == "test.json" else scorer)
     if evaluation.status == "scored":
-        logger.info("Scored by %s: %s.", settings.score, evaluation.describe())
+        logger.info("Scored by %s: %s.", "each set's scorer" if scorer.by_set else scoring.score, evaluation.describe())
     return evaluation
 
 
@@ -43,7 +45,7 @@ def rescore_run(run: RunFolder, scorer: Scorer, policy: BestCheckpointPolicy) ->
         logger.info("The scorer %s this run was scored, so its saved answers are scored again.", why)
     # All are scored before any is saved, so that a scorer that fails leaves the run as it was.
     changed = [new for step in scored if (new := _changed_scores(run.evaluation(step), scorer, f"step {step}"))]
-    test = _changed_scores(run.test(), replace(scorer, metric=""), "the test set")
+    test = _changed_scores(run.test(), scorer.for_test_sets(), "the test set")
     if changed or test:
         run.update(scorer_revision="")  # After a crash part-way, the scores are no one scorer's.
     for evaluation in changed:
@@ -82,12 +84,13 @@ def _changed_scores(old: Evaluation | None, scorer: Scorer, name: str) -> Evalua
     return None if (new.metrics, new.rows, new.unreadable) == (old.metrics, old.rows, old.unreadable) else new
 
 
-def _with_run_defaults(settings: ScoreSettings, path: Path) -> ScoreSettings:
+def _with_run_defaults(settings: ScoreSettings, path: Path) -> ScoringSettings:
     """A file in a run, such as `test.json` or one in `eval_steps/`, takes that run's scoring flags."""
     for run in map(RunFolder, path.resolve().parents[:2]):
         if run.read_record():
             flags = settings_from_run(run, settings.model_dump(exclude_unset=True), named=False)
-            return resolve(ScoreSettings, {name: flags[name] for name in ScoreSettings.model_fields if name in flags})
+            kind = Settings if any("score" in block for _, block in all_blocks(flags)) else ScoreSettings
+            return resolve(kind, {name: flags[name] for name in kind.model_fields if name in flags})
     return settings
 
 
@@ -113,6 +116,7 @@ def _read_answers(path: Path) -> Evaluation:
         raise InputError(
             f"{path} has {len(evaluation.rows)} answers for {len(evaluation.reference)} references. {hint}"
         )
-    if len(counts := {len(row.samples) for row in evaluation.rows}) > 1 or 0 in counts:
+    counts = {(row.set, len(row.samples)) for row in evaluation.rows}
+    if len(counts) > len(evaluation.sets) or not all(row.samples or row.loss for row in evaluation.rows):
         raise InputError(f"The rows in {path} differ in their number of samples, or have none. {hint}")
     return evaluation

@@ -18,7 +18,7 @@ from sft.run.record import Revisions
 from sft.run.selection import BestCheckpointPolicy
 from sft.settings import Settings
 from sft.settings.base import flags_where
-from sft.settings.paths import same_value
+from sft.settings.paths import changed_blocks, same_value
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +76,7 @@ def _changed_flags(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     # A flag that the record lacks was added to sft after the run began.
     compared = [name for name in new if name in old and name not in ignored]
     pairs = {f"--{name}": (old[name], new[name]) for name in compared if not same_value(name, old[name], new[name])}
+    pairs |= changed_blocks(old, new)
     old_trainer, new_trainer = old.get("trainer", {}), new.get("trainer", {})
     for name in sorted({*old_trainer, *new_trainer} - _MAY_CHANGE_IN_TRAINER):
         pairs[f"--trainer's {name}"] = old_trainer.get(name), new_trainer.get(name)

@@ -1,7 +1,7 @@
 """A run's rows, read again as they were when it began: the same commit, the same split and the same date."""
 
 import logging
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -9,16 +9,17 @@ from functools import partial
 
 from sft.data.held_out import hold_out
 from sft.data.readers.sources import pin_commits
-from sft.data.splits import Splits, load_rows, load_training_rows
+from sft.data.splits import FindHeldOut, Splits, load_rows, load_training_rows
 from sft.data.store import StoredRows
 from sft.run.folder import RunFolder
 from sft.run.record import ROWS_VERSION, Revisions
 from sft.run.resume import hash_row, read_row_hashes
 from sft.settings import DataSettings
+from sft.settings.paths import changed_blocks
 
 logger = logging.getLogger(__name__)
 
-_PARSING_FLAGS = ("prompt_key", "res_key", "system")
+_PARSING_FLAGS = ("prompt_key", "res_key", "text_key", "system")
 
 
 def new_revisions() -> Revisions:
@@ -39,7 +40,7 @@ def load_pinned_rows(
     settings: DataSettings,
     pinned: Revisions,
     apply_policy: bool = True,
-    find_held_out: Callable[[StoredRows], Container[int]] | None = None,
+    find_held_out: FindHeldOut | None = None,
 ) -> tuple[Splits, Revisions]:
     """The rows, and the revisions that a run on them records."""
     with pin_commits(pinned.datasets) as commits:
@@ -55,6 +56,8 @@ def load_run_rows(run: RunFolder, settings: DataSettings, apply_policy: bool = T
     recorded = record.settings if record else {}
     settings = settings.model_copy(update={"seed": recorded.get("seed", settings.seed)})
     as_trained = settings.model_copy(update={name: recorded.get(name) for name in _PARSING_FLAGS})
+    if isinstance(recorded.get("dataset"), list) and changed_blocks(recorded, {"dataset": settings.dataset}):
+        as_trained = as_trained.model_copy(update={"dataset": recorded["dataset"]})
     find_held_out = partial(_find_held_out, run, as_trained, as_trained != settings)
     return load_pinned_rows(settings, recorded_revisions(run), apply_policy, find_held_out)[0]
 
@@ -72,12 +75,14 @@ def warn_of_other_rows(run: RunFolder, settings: DataSettings, splits: Splits) -
     logger.warning("These are not the rows that %s had, so this score cannot be set beside its own.", run.path)
 
 
-def _find_held_out(run: RunFolder, as_trained: DataSettings, must_read_again: bool, rows: StoredRows) -> set[int]:
+def _find_held_out(
+    run: RunFolder, as_trained: DataSettings, must_read_again: bool, name: str, rows: StoredRows
+) -> set[int]:
     """The positions of the rows that the run held out. The split follows from the rows as the run read them."""
     legacy = run.revisions().rows_version < ROWS_VERSION
     if must_read_again:
         with quiet_data_log():
-            rows = load_training_rows(as_trained, legacy)
+            rows = load_training_rows(as_trained.training_sources[name], legacy)
     _, held_out = hold_out(rows, as_trained.seed, legacy)
     saved = read_row_hashes(run)
     trained, scored = (set(saved[split][1]) if saved else set() for split in ("training", "evaluation"))

@@ -7,6 +7,7 @@ from typing import Any
 from sft.run.record import RunRecord
 from sft.settings import Settings
 from sft.settings.base import flags_where, help_sections
+from sft.settings.blocks import DATASET_FLAGS, eval_blocks, holds_text, set_blocks
 
 WITHHELD = "(not shown)"
 
@@ -19,28 +20,45 @@ def shareable_settings(record: RunRecord) -> dict[str, Any]:
     settings = record.settings
 
     def dataset_name(source: Any) -> Any:
+        if isinstance(source, list):
+            return [dataset_name(block["path"]) if len(block) == 1 else shareable_block(block) for block in source]
         if isinstance(source, dict):
-            return {name: dataset_name(each) for name, each in source.items()}
+            return {
+                name: (dataset_name if isinstance(one, str) else shareable_block)(one) for name, one in source.items()
+            }
         if source and source.partition(":")[0] in record.revisions.datasets:
             return source
         return _basename(source)
 
+    def shareable_block(block: dict[str, Any]) -> dict[str, Any]:
+        own = {"path": dataset_name(block["path"]), "weight": block.get("weight"), "guard": block.get("guard")}
+        return {name: value for name, value in (own | _shareable_flags(block)).items() if name in block}
+
     shared = {
         "model": base_model_id(record) or _basename(settings.get("model")),
-        **{name: dataset_name(settings.get(name)) for name in ("dataset", "eval_dataset", "test_dataset")},
+        **{name: dataset_name(settings.get(name)) for name in DATASET_FLAGS},
         "chat_template": _basename(settings.get("chat_template")),
-        "score": ",".join(_basename(spec.strip()) or "" for spec in settings.get("score", "").split(",")) or None,
-        "judge_model": _basename(settings.get("judge_model")),
-        **{name: settings.get(name) for name in _shared_flags("value")},
-        **{name: WITHHELD for name in _shared_flags("name") if settings.get(name)},
+        **_shareable_flags(settings),
         "trainer": {
             name: value if name in _SHARED_TRAINER_FIELDS or isinstance(value, int | float) else WITHHELD
             for name, value in settings.get("trainer", {}).items()
         },
     }
+    scored = [*eval_blocks(settings).values(), *set_blocks(settings, "test_dataset").values()]
+    if scored and all("score" in block or holds_text(settings, block) for block in scored):
+        del shared["score"]  # No set is scored by it.
     if shared["max_steps"]:
         del shared["epochs"]
     return {name: value for name, value in shared.items() if value is not False and value not in (None, [], {})}
+
+
+def _shareable_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "score": ",".join(_basename(spec.strip()) or "" for spec in flags.get("score", "").split(",")) or None,
+        "judge_model": _basename(flags.get("judge_model")),
+        **{name: flags.get(name) for name in _shared_flags("value")},
+        **{name: WITHHELD for name in _shared_flags("name") if flags.get(name)},
+    }
 
 
 def base_model_id(record: RunRecord) -> str | None:

@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 from sft.errors import EXIT_UNSCORED
-from sft.run.comparison import MetricByRow, compare_best_step, selection_rule
+from sft.run.comparison import Comparison, MetricByRow, compare_best_step, selection_rule
 from sft.run.evaluation import Evaluation
 from sft.run.folder import RunFolder
 from sft.run.report.page import REPORT
 from sft.run.selection import BestCheckpointPolicy
+from sft.run.verdicts import WORDS, compare_sets, describe_guards, scores_by_set
 
 _MAX_CUT_OFF_SHARE = 0.1
 """If more of the best step's answers than this hit the token limit, the summary warns."""
@@ -19,6 +20,7 @@ class RunSummary:
     def __init__(self, run: RunFolder, policy: BestCheckpointPolicy) -> None:
         self._policy = policy
         self._evaluations = run.evaluations()
+        self._failed_guards = policy.failed_guards(self._evaluations)
         self.folder = run.path
         self.best_step = policy.best_step(self._evaluations)
         self.best_model: Path | None = None if self.best_step is None else run.best
@@ -26,12 +28,38 @@ class RunSummary:
         self.unscored = {e.step: e.error for e in self._evaluations if e.status != "scored"}
         self.untested = run.why_untested()
         self.test = None if self.untested else run.test()
+        self._by_set = self._compare_sets()
+        self.verdicts = {name: WORDS[verdict.kind] for name, verdict in self._by_set.items()}
+        """For each evaluation set, how the best step compares with step 0."""
+
+    def _compare_sets(self) -> dict[str, Comparison]:
+        scored = {e.step: e for e in self._evaluations if e.status == "scored"}
+        if self.best_step is None:
+            return {}
+        baseline = scores_by_set(scored[0], self._policy) if 0 in scored else {}
+        return compare_sets(scores_by_set(scored[self.best_step], self._policy), baseline, len(scored.keys() - {0}))
+
+    @property
+    def worse_sets(self) -> list[str]:
+        """Of several sets. With one, the warning is that no step beat step 0."""
+        return [name for name, verdict in self._by_set.items() if verdict.kind == "worse" and len(self._by_set) > 1]
 
     def warnings(self) -> list[str]:
+        return self._errors() + self._caveats() + self._forgetting()
+
+    def _errors(self) -> list[str]:
         warnings = [f"Step {step} has no score: {error}" for step, error in self.unscored.items()]
         if self.untested:
             warnings.append(f"The test set has no score: {self.untested}. The same `sft train` command tries again.")
-        return warnings + self._caveats()
+        return warnings
+
+    def _forgetting(self) -> list[str]:
+        if not self.worse_sets:
+            return []
+        return [
+            f"best/ is WORSE than the model you started with on {', '.join(self.worse_sets)}. Mix such rows into "
+            "--dataset, or lower --learning_rate."
+        ]
 
     def _caveats(self) -> list[str]:
         metric = self._policy.metric
@@ -58,7 +86,7 @@ class RunSummary:
         return warnings
 
     def summary(self) -> str:
-        lines = self._lines(self.warnings())
+        lines = self._lines(self._errors() + self._caveats())
         if (self.folder / REPORT).exists():
             lines.append(f"Report: {self.folder / REPORT}")
         lines.append(f"Best model: {self.best_model}" if self.best_model else "No best model: no step was scored.")
@@ -78,11 +106,13 @@ class RunSummary:
         lines += [f"{comparison.claim} {comparison.evidence}" for comparison in comparisons]
         if scored and len(scored[0].sets) > 1:
             lines.append(selection_rule(scored[0], self._policy))
+            lines += filter(None, [describe_guards(scored, self._policy)])
+            lines += [f"{verdict.claim} {verdict.evidence}" for verdict in self._by_set.values()]
         if self.best_step is not None and (unreadable := by_step[self.best_step].describe_unreadable()):
             lines.append(f"At step {self.best_step}, {unreadable}.")
         if self.test:
             lines.append(f"Test set, step {self.test.step}: {self.test.describe()}")
-        return lines
+        return lines + [f"Warning: {warning}" for warning in self._forgetting()]  # Last, where the eye ends.
 
     def _table(self) -> list[str]:
         metric = self._policy.metric
@@ -92,7 +122,7 @@ class RunSummary:
             first, *rest = [f"{e.metrics[key]:.4f}" if key in e.metrics else "-" for key in [metric, *others]]
             bounds = "{:.3f} to {:.3f}".format(*e.intervals[metric]) if metric in e.intervals else "-"
             answers = [
-                f"{e.cut_off_share:.0%}" if e.rows else "-",
+                f"{e.cut_off_share:.0%}" if e.num_answers else "-",
                 f"{e.answer_tokens:.0f}" if e.answer_tokens else "-",
             ]
             table.append([str(e.step), first, bounds, *rest, *answers, self._note(e.step)])
@@ -104,6 +134,8 @@ class RunSummary:
             return "no score"
         if step == self.best_step:
             return "best"
+        if failed := self._failed_guards.get(step):
+            return f"worse on {', '.join(failed)}"
         return "baseline" if step == 0 else ""
 
 

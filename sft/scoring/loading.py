@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Mapping
 from contextlib import chdir
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
@@ -15,12 +16,41 @@ from sft.scoring.builtin import BUILT_IN
 from sft.scoring.guard import restoring_process_state
 from sft.scoring.revision import revision_of
 from sft.scoring.scorer import ScoreFunction, Scorer
-from sft.settings.evaluation import ScoringSettings
+from sft.settings.evaluation import EvaluationSettings, ScoringSettings
+from sft.settings.sets import SetSettings, settings_by_set
 
 
 def load_scorer(settings: ScoringSettings, metric: str, function: ScoreFunction | None = None) -> Scorer:
-    """A `function` takes the place of those that `--score` names."""
+    """A `function` takes the place of those that `--score` names, but not of those that a set's block names."""
     stall_timeout = getattr(settings, "stall_timeout", None)  # `sft score` has no such flag, and no GPU that waits.
+    default = _load(settings, metric, stall_timeout, function)
+    loaded = {_identity(settings): default}
+
+    def load_own(sets: Mapping[str, SetSettings]) -> dict[str, Scorer]:
+        scorers = {}
+        for name, own in sets.items():
+            if _identity(own) not in loaded:
+                try:
+                    loaded[_identity(own)] = _load(own, "", stall_timeout)
+                except InputError as error:
+                    raise InputError(f"The set {name}: {error}") from error
+            if loaded[_identity(own)] is not default:
+                scorers[name] = loaded[_identity(own)]
+        return scorers
+
+    if not isinstance(settings, EvaluationSettings):
+        return default
+    by_set, by_test_set = load_own(settings_by_set(settings)), load_own(settings_by_set(settings, test=True))
+    return replace(default, by_set=by_set, by_test_set=by_test_set)
+
+
+def _identity(settings: ScoringSettings) -> tuple[str | None, ...]:
+    return settings.score, *((settings.judge_model, settings.rubric) if "judge" in settings.scorers else ())
+
+
+def _load(
+    settings: ScoringSettings, metric: str, stall_timeout: float | None, function: ScoreFunction | None = None
+) -> Scorer:
     if function:
         return Scorer(function, metric, stall_timeout=stall_timeout, loaded_revision=revision_of([function]))
     functions: dict[str, ScoreFunction] = {}

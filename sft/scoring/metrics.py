@@ -1,7 +1,7 @@
 """Turning a score function's result into metrics, and aggregating them over samples, rows and evaluation sets."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -94,8 +94,8 @@ def _to_finite_float(key: object, value: Any) -> float:
 class EvalScores:
     metrics: dict[str, float]
     intervals: dict[str, tuple[float, float]]
-    by_row: dict[str, Metric]
-    """The metrics over all sets, with their per-row scores in row order."""
+    by_set: Mapping[str, Mapping[str, Metric]]
+    """Each set's own metrics, with the scores of its rows."""
     unreadable: int
     """The number of answers that a scorer could not read."""
 
@@ -145,21 +145,22 @@ def held_out_loss(losses: Sequence[tuple[float, int]]) -> Metric:
     return replace(metric, is_loss=True)
 
 
-def combine_sets(by_set: Mapping[str, Mapping[str, Metric]], row_indices: Mapping[str, Sequence[int]]) -> EvalScores:
-    """A bare key is pooled over all rows. With several sets, each also keeps its own as `<set>_<key>`."""
-    keys = dict.fromkeys(key for metrics in by_set.values() for key in metrics)
+def combine_sets(
+    by_set: Mapping[str, Mapping[str, Metric]], row_indices: Mapping[str, Sequence[int]], guards: Collection[str] = ()
+) -> EvalScores:
+    """A bare key is pooled over all sets but the `guards`. With several sets, each keeps its own as `<set>_<key>`."""
     num_rows = sum(map(len, row_indices.values()))
-    overall = {
-        key: _pool([(metrics[key], row_indices[name]) for name, metrics in by_set.items() if key in metrics], num_rows)
-        for key in keys
+    pooled = {name: metrics for name, metrics in by_set.items() if name not in guards or len(by_set) == 1}
+    combined = {
+        key: _pool([(metrics[key], row_indices[name]) for name, metrics in pooled.items() if key in metrics], num_rows)
+        for key in dict.fromkeys(key for metrics in pooled.values() for key in metrics)
     }
-    combined = dict(overall)
     if len(by_set) > 1:
         for name, metrics in by_set.items():
             add_metrics(combined, {f"{name}_{key}": metric for key, metric in metrics.items()})
     intervals = {key: bounds for key, metric in combined.items() if (bounds := _confidence_interval(metric))}
     unreadable = {(name, at) for name, metrics in by_set.items() for one in metrics.values() for at in one.unreadable}
-    return EvalScores({key: metric.value for key, metric in combined.items()}, intervals, overall, len(unreadable))
+    return EvalScores({key: metric.value for key, metric in combined.items()}, intervals, by_set, len(unreadable))
 
 
 def add_metrics(metrics: dict[str, Metric], more: Mapping[str, Metric]) -> None:
@@ -180,11 +181,12 @@ def _pool(parts: Sequence[tuple[Metric, Sequence[int]]], num_rows: int) -> Metri
         return [by_index.get(index) for index in range(num_rows)]
 
     metrics = [metric for metric, _ in parts]
+    is_corpus = any(metric.pseudovalues for metric in metrics)
     weights = [len(drop_missing(metric.scores) if metric.scores else indices) for metric, indices in parts]
     return Metric(
         value=fmean([metric.value for metric in metrics], weights) if len(metrics) > 1 else metrics[0].value,
         scores=in_row_order([metric.scores for metric in metrics]),
-        pseudovalues=in_row_order([metric.pseudovalues for metric in metrics]),
+        pseudovalues=in_row_order([metric.pseudovalues or metric.scores for metric in metrics]) if is_corpus else None,
         is_loss=metrics[0].is_loss,
     )
 

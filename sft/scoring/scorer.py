@@ -1,6 +1,7 @@
 """Calling score functions on generated answers, one evaluation set at a time and with the reasoning stripped."""
 
 import copy
+import hashlib
 import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -56,6 +57,7 @@ class EvalSample:
     """One row with its generated answers."""
 
     samples: Sequence[str]
+    """Plain text has none, and is scored by its loss alone."""
     reference: str
     location: str
     set: str = "eval"
@@ -65,18 +67,21 @@ class EvalSample:
     """The summed loss over the reference's tokens, and their number."""
     saved_scores: Mapping[str, float] = field(default_factory=dict)
     """The row's earlier scores. A function that costs money, such as the judge, is not asked for them again."""
+    guard: bool = False
+    """Whether its set is left out of the scores that are pooled over the sets."""
 
     @classmethod
-    def perfect(cls, row: LabeledRow, samples: int = 1, loss: bool = False) -> "EvalSample":
+    def perfect(cls, row: LabeledRow, samples: int = 1, loss: bool = False, guard: bool = False) -> "EvalSample":
         """The row answered with its own reference, for a dry run."""
         return cls(
-            samples=[row.answer] * samples,
+            samples=[row.answer] * samples if row.prompt else [],
             reference=row.answer,
             location=row.location,
             set=row.set,
             prompt=format_prompt(row.prompt),
             columns=row.columns,
-            loss=(0, 1) if loss else None,
+            loss=(0, 1) if loss or not row.prompt else None,
+            guard=guard,
         )
 
 
@@ -91,14 +96,27 @@ class Scorer:
     """Limits the time of a user's function."""
     loaded_revision: str | None = None
     """The revision when the functions' files were imported, which may since have been edited."""
+    by_set: Mapping[str, "Scorer"] = field(default_factory=dict)
+    """For each evaluation set that has other functions than these."""
+    by_test_set: Mapping[str, "Scorer"] = field(default_factory=dict)
 
     @property
-    def functions(self) -> list[ScoreFunction]:
+    def own_functions(self) -> list[ScoreFunction]:
         return [*self.functions_by_name.values()] or [self.function]
 
     @property
+    def functions(self) -> list[ScoreFunction]:
+        return [function for scorer in (self, *self.by_set.values()) for function in scorer.own_functions]
+
+    @property
     def revision(self) -> str:
-        return self.loaded_revision or revision_of(self.functions)
+        own = self.loaded_revision or revision_of(self.own_functions)
+        others = [scorer.revision for scorer in (*self.by_set.values(), *self.by_test_set.values())]
+        return hashlib.sha256(" ".join([own, *others]).encode()).hexdigest() if others else own
+
+    def for_test_sets(self) -> "Scorer":
+        """They select nothing, and `--metric` may be named for an evaluation set."""
+        return replace(self, metric="", by_set=self.by_test_set)
 
     @property
     def may_run_in_thread(self) -> bool:
@@ -114,10 +132,16 @@ class Scorer:
         """For scoring again an evaluation with these metrics. A subclass keeps those that the answers do not decide."""
         return self
 
-    def dry_run(self, eval_samples: Sequence[EvalSample], fallback_metric: str | None = None) -> "Scorer":
+    def dry_run(
+        self,
+        eval_samples: Sequence[EvalSample],
+        fallback_metric: str | None = None,
+        guards: Mapping[str, str] | None = None,
+    ) -> "Scorer":
         """Score perfect answers, so that a broken score function fails before training starts.
 
         Returns this scorer, or one that selects by `fallback_metric` if that is given and the result lacks `metric`.
+        `guards` has the key that each guard set is tested on.
         """
         try:
             scores = self._score_all_sets(eval_samples, dry_run=True)
@@ -125,32 +149,41 @@ class Scorer:
                 replace(self, metric=fallback_metric) if fallback_metric and self.metric not in scores.metrics else self
             )
             scorer._check_has_metric(scores)
+            _check_guards_score_rows(scores, guards or {})
         except ScorerError as error:
             raise InputError(f"The score function failed a trial on the references: {error}.") from error
         return scorer
 
     def _score_all_sets(self, eval_samples: Sequence[EvalSample], dry_run: bool) -> EvalScores:
-        for function in self.functions:
-            # A function is called once per set. Its optional `sft_check` sees the references of all sets together.
-            if check := getattr(function, "sft_check", None):
-                check([strip_reasoning(row.reference) for row in eval_samples])
         row_indices: dict[str, list[int]] = {}
         for index, row in enumerate(eval_samples):
             row_indices.setdefault(row.set, []).append(index)
+        for function in self.functions:
+            # A function is called once per set. Its optional `sft_check` sees the references of all its sets together.
+            sets = {name for name in row_indices if function in self.by_set.get(name, self).own_functions}
+            rows = [row for row in eval_samples if row.samples and row.set in sets]
+            if rows and (check := getattr(function, "sft_check", None)):
+                check([strip_reasoning(row.reference) for row in rows])
         by_set = {
-            name: self._score_set([eval_samples[index] for index in indices], dry_run)
+            name: self.by_set.get(name, self)._score_set([eval_samples[index] for index in indices], dry_run)
             for name, indices in row_indices.items()
         }
-        return combine_sets(by_set, row_indices)
+        guards = {row.set for row in eval_samples if row.guard}
+        return combine_sets(by_set, row_indices, guards)
 
     def _score_set(self, eval_samples: Sequence[EvalSample], dry_run: bool) -> dict[str, Metric]:
+        losses = [row.loss for row in eval_samples if row.loss]
+        if not eval_samples[0].samples:
+            if not losses:
+                raise ScorerError(f"the set {eval_samples[0].set} is scored by its loss, which could not be measured")
+            return {"loss": held_out_loss(losses)}
         metrics = {} if self.functions_by_name else self._call_in_time(self.function, eval_samples, dry_run)
         for name, function in self.functions_by_name.items():
             result = self._call_in_time(function, eval_samples, dry_run, name)
             if not metrics and "final" in result:
                 metrics["final"] = result["final"]
             add_metrics(metrics, {prefix_key(name, key): value for key, value in result.items()})
-        if losses := [row.loss for row in eval_samples if row.loss]:
+        if losses:
             add_metrics(metrics, {"loss": held_out_loss(losses)})
         return metrics
 
@@ -168,6 +201,14 @@ class Scorer:
             raise ScorerError(
                 f"its result has no {self.metric!r}, which picks the best checkpoint. Its keys are: {keys}. "
                 "Return that key, or select another with --metric"
+            )
+
+
+def _check_guards_score_rows(scores: EvalScores, guards: Mapping[str, str]) -> None:
+    for name, key in guards.items():
+        if not (key in scores.by_set[name] and scores.by_set[name][key].scores):
+            raise ScorerError(
+                f"the set {name} is a guard, which is tested row by row. Return its {key!r} as a list of scores"
             )
 
 

@@ -1,12 +1,17 @@
 """Flags or a config file, as one validated and frozen object. Imports no torch."""
 
 from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
 
 from sft.settings.base import resolve
+from sft.settings.blocks import training_blocks
 from sft.settings.data import DataSettings
 from sft.settings.engine import EngineSettings
 from sft.settings.evaluation import EvaluationSettings
 from sft.settings.model import ModelSettings
+from sft.settings.sets import check_sets
 from sft.settings.training import HubSettings, RecipeSettings, StoppingSettings
 
 __all__ = [
@@ -25,5 +30,12 @@ class Settings(
 ):
     @property
     def run_path(self) -> Path:
-        default = f"{Path(self.dataset).absolute().stem}_{Path(self.model).absolute().name}"
+        files = training_blocks(vars(self))
+        data = "+".join(list(files)[:3]) if len(files) != 1 else Path(files["eval"]["path"]).absolute().stem
+        default = f"{data}_{Path(self.model).absolute().name}"
         return Path(self.output_dir or default.replace(":", "-")).absolute()
+
+    @model_validator(mode="after")
+    def _check_sets(self) -> Self:
+        check_sets(vars(self))
+        return self

@@ -150,3 +150,17 @@ def resolve(kind: type[G], given: Mapping[str, Any]) -> G:
         shown = "" if first["type"] == "value_error" else f", not {values[name]!r}"
         remedy = " Put it in quotes, or leave it out." if first["type"] == "string_type" and origin(name) else ""
         raise InputError(f"--{name}{origin(name)}: {reason}{shown}.{remedy}") from None
+
+
+def resolve_block(kind: type[G], values: Mapping[str, Any], where: str) -> G:
+    """Validate those of `values` that `kind` has. It is for a validator, whose error then says `where` they are."""
+    try:
+        return kind.model_validate({name: value for name, value in values.items() if name in kind.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise ValueError(f"{where}: {reason}") from None
+        name = str(first["loc"][0])
+        shown = "" if first["type"] == "value_error" else f", not {values[name]!r:.60}"
+        raise ValueError(f"{where}, {name}: {reason}{shown}.") from None

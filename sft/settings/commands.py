@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sft.settings import DataSettings, EngineSettings, EvaluationSettings, ModelSettings, Settings
 from sft.settings.base import Group, Location
+from sft.settings.data import Files
 from sft.settings.evaluation import ScoringSettings
 
 # pydantic objects to a field that hides its deprecated `json` method.
@@ -26,7 +27,7 @@ class DoctorSettings(Settings):
     model: Location = ""
     """The model whose needs for disk and RAM are checked."""
 
-    dataset: Location = ""
+    dataset: Files = ""
     """Only names the default run folder. It is not read."""
 
     @property
@@ -43,8 +44,8 @@ class EvalSettings(ModelSettings, DataSettings, EvaluationSettings, EngineSettin
     model: Location = ""
     """A Hub id, a model's or adapter's folder, a checkpoint, or a run for its best. A run's flags are the defaults."""
 
-    dataset: Location = ""
-    """The rows to answer: its test split, else its validation split, else all of it."""
+    dataset: Files = ""
+    """The rows to answer: its test split, else its validation split, else all of it. Several files are sets."""
 
     output: Location | None = None
     """A file for the answers and their scores, like those in eval_steps/."""

@@ -11,6 +11,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from sft.errors import InputError, one_line
+from sft.settings.blocks import BLOCK_KEYS, DATASET_FLAGS
 from sft.settings.parsing import dict_without_duplicates, flag_name, parse_yaml, parse_yaml_as_text
 
 _Parser = Callable[[str], Any]
@@ -36,17 +37,35 @@ def read_config(name: str, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
         values, as_typed = (parse(text) for parse in _PARSERS[path.suffix.lower()])
         if not isinstance(values, dict):
             raise ValueError("it must map flag names to values, such as `learning_rate: 1e-4`")
-        pairs = []
-        for key, value in values.items():
-            flag = flag_name(key)
-            # `system: no` is more likely a wish for no system prompt than for that word, so it is not guessed at.
-            is_text = _takes_text(fields.get(flag), value) and not (flag == "system" and value is False)
-            pairs.append((flag, _to_text(as_typed[key]) if is_text else value))
+        pairs = [(flag_name(key), _value_of(flag_name(key), values[key], as_typed[key], fields)) for key in values]
         return dict_without_duplicates(pairs)
     except OSError as error:
         raise InputError(f"--config {name}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"--config {name} cannot be read ({one_line(error)}). Correct the file.") from None
+
+
+def _value_of(flag: str, value: Any, as_typed: Any, fields: Mapping[str, FieldInfo]) -> Any:
+    if flag in DATASET_FLAGS:
+        return _datasets(value, as_typed, fields)
+    # `system: no` is more likely a wish for no system prompt than for that word, so it is not guessed at.
+    is_text = _takes_text(fields.get(flag), value) and not (flag == "system" and value is False)
+    return _to_text(as_typed) if is_text else value
+
+
+def _datasets(value: Any, as_typed: Any, fields: Mapping[str, FieldInfo]) -> Any:
+    """A path is text, and a key of a block is read as its flag is."""
+    if isinstance(value, list):
+        return [_datasets(*pair, fields) for pair in zip(value, as_typed, strict=True)]
+    if not isinstance(value, dict):
+        return None if value is None else _scalar_to_text(as_typed)
+    is_block = "path" in map(flag_name, value)
+    return {
+        key: _value_of(flag_name(key), item, as_typed[key], fields)
+        if is_block and flag_name(key) in BLOCK_KEYS["dataset"][1:]
+        else _datasets(item, as_typed[key], fields)
+        for key, item in value.items()
+    }
 
 
 def _takes_text(field: FieldInfo | None, value: Any) -> bool:

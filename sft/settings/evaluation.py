@@ -9,8 +9,10 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from sft.settings.api_key import url_without_secret
 from sft.settings.base import Flag, Group, text_or_file
+from sft.settings.blocks import all_blocks
 
 JUDGE_KEY = "JUDGE_API_KEY"
+JUDGE_FLAGS = ("judge_url", "judge_model", "rubric")
 
 
 class ScoringSettings(Group):
@@ -52,7 +54,8 @@ class ScoringSettings(Group):
     def _check_judge(self) -> Self:
         if "judge" in self.scorers and not (self.judge_url and self.judge_model):
             raise ValueError("--score judge needs --judge_url and --judge_model. Add them.")
-        if "judge" not in self.scorers and (self.judge_url or self.judge_model or self.rubric):
+        in_a_block = any("judge" in str(block.get("score")) for _, block in all_blocks(vars(self)))
+        if not ("judge" in self.scorers or in_a_block) and (self.judge_url or self.judge_model or self.rubric):
             raise ValueError("--judge_url, --judge_model and --rubric do nothing alone. Add judge to --score.")
         return self
 

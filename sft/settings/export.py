@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from sft.settings.base import Flag, Group, Location
+from sft.settings.data import Files, Sets
 from sft.settings.training import check_repo_id
 
 _FORMAT_OF_FLAG = {"quantization": "gguf", "llama_cpp": "gguf", "calibration_rows": "awq", "push_to_hub": "adapter"}
@@ -42,13 +43,13 @@ class _ExportScoring(Group):
 class _MovedDatasets(Group):
     """The run's rows, if they have moved"""
 
-    dataset: Location | None = None
+    dataset: Files | None = None
     """Where its --dataset is now."""
 
-    eval_dataset: Location | dict[str, Location] | None = None
+    eval_dataset: Sets = None
     """Where its --eval_dataset is now."""
 
-    test_dataset: Location | None = None
+    test_dataset: Sets = None
     """Where its --test_dataset is now."""
 
 

@@ -1,16 +1,16 @@
 """The files and folders that a command's flags name, however they are spelt."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from sft.settings import Settings
 from sft.settings.base import flags_where
+from sft.settings.blocks import DATASET_FLAGS, all_blocks, parse_files, parse_sets
 from sft.settings.config_file import read_config
 
-_SOURCES = ("model", "dataset", "eval_dataset", "test_dataset", "run", "runs", "file", "llama_cpp", "config")
+_SOURCES = ("model", *DATASET_FLAGS, "run", "runs", "file", "llama_cpp", "config")
 
 
 def named_paths(flags: Mapping[str, Any]) -> dict[Path, str]:
@@ -39,6 +39,21 @@ def same_value(flag: str, recorded: Any, given: Any) -> bool:
     return flag in ("model", "adapter", "chat_template") and _same_path(recorded, given)
 
 
+def changed_blocks(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """What the given datasets' blocks say otherwise than those that a run recorded, as (was, is). Files may move."""
+
+    def options(flags: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+        blocks = all_blocks({flag: flags.get(flag) for flag in DATASET_FLAGS if flag in given})
+        return {(where, key): block[key] for where, block in blocks for key in block.keys() - {"path", "encoding"}}
+
+    old, new = options(recorded), options(given)
+    return {
+        f"{key} in {where},": (old.get((where, key)), new.get((where, key)))
+        for where, key in sorted({*old, *new})
+        if not same_value(key, old.get((where, key)), new.get((where, key)))
+    }
+
+
 def _same_path(recorded: str, given: str) -> bool:
     """A recorded path leads nowhere after a move or from another folder. The run's revisions then tell the rest."""
     if not (recorded and given):
@@ -54,8 +69,10 @@ def _module_file(source: str) -> str:
 
 def _names_in(flag: str, value: Any) -> Iterator[str]:
     """Every reading of the value as a path."""
-    if isinstance(value, list | tuple) or (flag == "eval_dataset" and isinstance(value, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
+    if flag in DATASET_FLAGS:
+        yield from _names_in_datasets(flag, value)
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _names_in(flag, item)
     elif not isinstance(value, str | Path):
         return
@@ -63,8 +80,17 @@ def _names_in(flag: str, value: Any) -> Iterator[str]:
         for spec in str(value).split(","):
             source = spec.strip().rpartition(":")[0]
             yield from (source, _module_file(source))
-    elif flag.endswith("dataset"):
-        for source in [str(value), *re.split(r"(?:^|, *)\w[\w-]* *= *", str(value))]:
-            yield from (source.strip(), source.strip().partition("::")[0])
     else:
         yield str(value)
+
+
+def _names_in_datasets(flag: str, value: Any) -> Iterator[str]:
+    value = os.fspath(value) if isinstance(value, Path) else value
+    try:
+        parsed = {flag: parse_files(value) if flag == "dataset" else parse_sets(value, flag)}
+    except ValueError:  # Resolving the flags reports it.
+        return
+    for _, block in all_blocks(parsed):
+        yield from (block["path"], block["path"].partition("::")[0])
+        for key in block.keys() & {"score", *flags_where(Settings, may_name_file=True)}:
+            yield from _names_in(key, block[key])

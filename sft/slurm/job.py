@@ -14,9 +14,11 @@ from sft.run.output import check_output, check_outside_records
 from sft.settings import Settings, resolve
 from sft.settings.api_key import API_KEY, api_key, is_loopback
 from sft.settings.arguments import given_flags
+from sft.settings.blocks import all_blocks
 from sft.settings.export import is_gguf
 from sft.settings.inference import GenerateSettings, ServeSettings
 from sft.settings.paths import named_paths
+from sft.settings.sets import answered_sets
 from sft.settings.slurm import SlurmSettings
 
 JobSettings = Settings | GenerateSettings | ServeSettings
@@ -61,8 +63,7 @@ class Job:
     @property
     def datasets(self) -> list[str]:
         if isinstance(self.settings, Settings):
-            sources = [self.settings.dataset, *self.settings.evaluation_sets.values(), self.settings.test_dataset]
-            return [source for source in sources if source]
+            return [block["path"] for _, block in all_blocks(vars(self.settings))]
         if isinstance(self.settings, GenerateSettings):
             return [self.settings.dataset]
         return []
@@ -71,7 +72,11 @@ class Job:
     def scorer_sources(self) -> list[str]:
         """The files and modules that `--score` names."""
         if isinstance(self.settings, Settings):
-            return [spec.rpartition(":")[0] for spec in self.settings.scorers]
+            return [
+                spec.rpartition(":")[0]
+                for own in [self.settings, *answered_sets(self.settings)]
+                for spec in own.scorers
+            ]
         return []
 
     @property

@@ -23,7 +23,7 @@ from sft.distributed.context import Distributed
 from sft.engine.launch.choice import choose_launcher
 from sft.engine.versions import check_vllm_version
 from sft.errors import EngineError, InputError, ScorerError
-from sft.evaluation.eval_set import EvalSet, make_eval_set
+from sft.evaluation.eval_set import EvalSuite, make_eval_suite
 from sft.evaluation.evaluate import evaluate
 from sft.evaluation.schedule import EvalSchedule
 from sft.log import log_to_file
@@ -40,7 +40,8 @@ from sft.run.summary import RunSummary
 from sft.sampling.factory import TrainerMemory, open_sampler
 from sft.sampling.sampler import Sampler
 from sft.scoring.scorer import ScoreFunction, Scorer, get_qualified_name
-from sft.settings import EngineSettings, EvaluationSettings, resolve
+from sft.settings import EngineSettings, resolve
+from sft.settings.sets import SetSettings
 from sft.training.checkpoint import Checkpointer
 from sft.training.drop_in_scoring import (
     TrlScorer,
@@ -60,8 +61,9 @@ class SFTTrainerWithVLLMEval(Trainer):
     """`trl.SFTTrainer`, whose evaluations generate answers and score them with `score_func`.
 
     Training is TRL's, unchanged. `eval_dataset` holds `prompt` and `completion`, or `messages` whose last is
-    the reference, or is a dict of such datasets. `max_new_tokens`, `engine`, `engine_gpus`, `tensor_parallel`,
-    `hand_over`, `swap`, `vllm`, `vllm_image` and `stall_timeout` are the flags of those names.
+    the reference, or `text`, which is scored by its loss. It may be a dict of such datasets. `max_new_tokens`,
+    `engine`, `engine_gpus`, `tensor_parallel`, `hand_over`, `swap`, `vllm`, `vllm_image` and `stall_timeout` are the
+    flags of those names.
     """
 
     def __init__(
@@ -74,7 +76,7 @@ class SFTTrainerWithVLLMEval(Trainer):
         **options: Any,
     ) -> None:
         self._engine_settings = _take_engine_settings(options)
-        self._eval_settings = resolve(EvaluationSettings, {"max_new_tokens": max_new_tokens})
+        self._eval_settings = resolve(SetSettings, {"max_new_tokens": max_new_tokens})
         given = inspect.signature(SFTTrainer).bind(model, args, *more, **options).arguments
         if given.get("eval_dataset") is None:
             raise InputError("SFTTrainerWithVLLMEval needs an eval_dataset, to answer and score.")
@@ -82,12 +84,13 @@ class SFTTrainerWithVLLMEval(Trainer):
             raise InputError("compute_metrics is never called here. Return those metrics from score_func.")
         run = RunFolder(Path(args.output_dir)) if args and args.output_dir else None
         version = run.revisions().rows_version if run and run.checkpoints() else ROWS_VERSION
-        rows, is_chat = load_eval_sets(given["eval_dataset"], legacy=version < ROWS_VERSION)
+        self._text_key, self._legacy = getattr(args, "dataset_text_field", "text"), version < ROWS_VERSION
+        rows, is_chat = load_eval_sets(given["eval_dataset"], self._text_key, self._legacy)
         self._revisions = Revisions(data=fingerprint(rows), rows_version=version)
         self._given_eval_dataset, timeout = given["eval_dataset"], self._engine_settings.stall_timeout
         self._scorer, self._policy = load_trl_scorer(score_func, args, given["eval_dataset"], rows, timeout)
         on_gpu = False if getattr(args, "use_cpu", False) else None
-        self._launcher = choose_launcher(self._engine_settings, on_gpu)
+        self._launcher = None if all(row.is_text for row in rows) else choose_launcher(self._engine_settings, on_gpu)
         if isinstance(tokenizer := given.get("processing_class"), PreTrainedTokenizerBase) and hasattr(model, "config"):
             replace_pad_token_without_embedding(tokenizer, model.config)
 
@@ -140,7 +143,7 @@ class SFTTrainerWithVLLMEval(Trainer):
             eval_dataset = self._given_eval_dataset[eval_dataset]
         if eval_dataset is not None:  # It may lack the set that picks the best step.
             scorer = replace(scorer.for_dataset(eval_dataset, bool(scorer.losses)), metric="")
-            eval_set = self._make_eval_set(load_eval_sets(eval_dataset)[0], eval_set.renderer, scorer)
+            eval_set = self._make_eval_set(load_eval_sets(eval_dataset, self._text_key)[0], eval_set.renderer, scorer)
         if scorer.losses:
             self._measure_losses(scorer, self.eval_dataset if eval_dataset is None else self._prepared(eval_dataset))
         with schedule.run.lock(), self._open_sampler(eval_set) as sampler:
@@ -184,14 +187,18 @@ class SFTTrainerWithVLLMEval(Trainer):
             schedule=EvalSchedule(run, eval_set, self._policy, own_sampler, self.signals, self._dist),
         )
 
-    def _make_eval_set(self, rows: Sequence[Row], renderer: Renderer, scorer: Scorer) -> EvalSet:
+    def _make_eval_set(self, rows: Sequence[Row], renderer: Renderer, scorer: Scorer) -> EvalSuite:
         bad_rows, context = BadRows(), context_length(self.model.config)
         rendered = render_eval_rows(rows, renderer, context, False, "evaluation rows", bad_rows)
         if bad_rows:
             raise InputError(f"{bad_rows} Correct or remove them.")
-        return make_eval_set("eval", rendered, renderer, context, scorer, self._eval_settings)
+        texts, by_set = {row.set for row in rows if row.is_text}, {row.set: self._eval_settings for row in rows}
+        by_set |= dict.fromkeys(
+            texts, resolve(SetSettings, {"is_text": True, "metric": "loss", "lower_is_better": True})
+        )
+        return make_eval_suite(rendered, renderer, context, scorer, by_set, legacy=self._legacy)
 
-    def _open_sampler(self, eval_set: EvalSet) -> AbstractContextManager[Sampler]:
+    def _open_sampler(self, eval_set: EvalSuite) -> AbstractContextManager[Sampler]:
         model, args, run = self.model, self.args, self.components.schedule.run
         dtype = torch.bfloat16 if args.bf16 and model.device.type == "cuda" else model.dtype
         memory = None

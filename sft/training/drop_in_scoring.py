@@ -12,7 +12,7 @@ from datasets import Dataset
 from sft.data.rows import Row
 from sft.data.trl_datasets import load_trl_eval_rows
 from sft.errors import InputError, ScorerError
-from sft.evaluation.eval_set import EvalSet
+from sft.evaluation.eval_set import EvalSuite
 from sft.run.folder import RunFolder
 from sft.run.selection import BestCheckpointPolicy
 from sft.scoring.loading import load_scorer
@@ -59,29 +59,32 @@ def by_loss_name(eval_dataset: Any) -> dict[str, Any]:
     return {"loss": eval_dataset}
 
 
-def load_eval_sets(eval_dataset: Any, legacy: bool = False) -> tuple[list[Row], bool]:
+def load_eval_sets(eval_dataset: Any, text_key: str, legacy: bool = False) -> tuple[list[Row], bool]:
     """The rows of one dataset or a dict of them, and whether TRL applies the chat template to them."""
     if not isinstance(eval_dataset, dict):
-        return load_trl_eval_rows(eval_dataset, legacy)
+        return load_trl_eval_rows(eval_dataset, legacy, text_key)
     rows, kinds = [], set()
     for name, dataset in eval_dataset.items():
         where = f"eval_dataset[{name!r}]"
         try:
-            own_rows, is_chat = load_trl_eval_rows(dataset, legacy)
+            own_rows, is_chat = load_trl_eval_rows(dataset, legacy, text_key)
         except InputError as error:
             raise InputError(str(error).replace("eval_dataset", where, 1)) from None
         rows += [replace(row, set=str(name), location=row.location.replace("eval_dataset", where)) for row in own_rows]
-        kinds.add(is_chat)
-    if len(kinds) != 1:
+        if not own_rows[0].is_text:  # A document is read in the same way beside either kind.
+            kinds.add(is_chat)
+    if not rows or len(kinds) > 1:
         raise InputError("eval_dataset must have datasets, and all of them plain text or all conversations.")
-    return rows, kinds.pop()
+    return rows, any(kinds)
 
 
-def warn_if_trl_renders_otherwise(prepared: Any, eval_set: EvalSet, args: Any, collate: Any) -> None:
+def warn_if_trl_renders_otherwise(prepared: Any, eval_set: EvalSuite, args: Any, collate: Any) -> None:
     """`collate` is given for rows with images, which get their tokens only from it."""
     for name, rows in (prepared if isinstance(prepared, dict) else {"eval": prepared}).items():
         rendered = zip(eval_set.rows, eval_set.tokens, strict=True)
         prompts = [tokens.prompt for row, tokens in rendered if row.set == str(name)]
+        if any(one.name == str(name) and one.params is None for one in eval_set.sets):
+            continue
         comparable = isinstance(rows, Dataset) and len(rows) == len(prompts) and "input_ids" in rows.column_names
         if collate:
             trl_tokens = (collate([row])["input_ids"][0].tolist() for row in rows)
@@ -103,18 +106,26 @@ def load_trl_scorer(
     score_func: ScoreFunction | str, args: Any, eval_dataset: Any, rows: Sequence[Row], stall_timeout: float
 ) -> tuple[TrlScorer, BestCheckpointPolicy]:
     metric = (getattr(args, "metric_for_best_model", None) or "final").removeprefix("eval_")
+    texts = {row.set for row in rows if row.is_text}
+    only_text = all(row.is_text for row in rows)
+    if only_text and metric == "final":
+        metric = "loss"
+    elif texts and not only_text and metric == "loss" and _why_not_by_loss(args):
+        metric = "final"
+    # The loss of plain text is one of our own scores, and needs no pass of TRL's.
+    by_text = bool(texts) and metric in ("loss", *(f"{name}_loss" for name in texts))
     if callable(score_func):
         plain = Scorer(score_func, metric)
     else:
         plain = load_scorer(resolve(EvaluationSettings, {"score": score_func}), metric)
-    names_a_loss = metric in ("loss", *by_loss_name(eval_dataset))
+    names_a_loss = not by_text and metric in ("loss", *by_loss_name(eval_dataset))
     why_final = _why_not_by_loss(args) if names_a_loss else None
     scorer = TrlScorer(**vars(replace(plain, stall_timeout=stall_timeout)))
     scorer = scorer.for_dataset(eval_dataset, names_a_loss and not why_final)
     tested = scorer.dry_run([EvalSample.perfect(row) for row in rows], "final" if why_final else None)
     if tested.metric != metric:
         logger.warning("The highest `final` picks the best step, and not the loss. %s", why_final)
-    lower_is_better = tested.metric == metric and getattr(args, "greater_is_better", None) is False
+    lower_is_better = by_text or (tested.metric == metric and getattr(args, "greater_is_better", None) is False)
     return replace(scorer, metric=tested.metric), BestCheckpointPolicy(tested.metric, lower_is_better)
 
 

@@ -3,11 +3,10 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from sft.data.rows import Row
 from sft.data.splits import Splits
 from sft.distributed.context import Distributed
 from sft.errors import InputError, OutOfMemory, Terminated, TrainingError, one_line
@@ -24,6 +23,7 @@ from sft.run.rows import load_pinned_rows, new_revisions, recorded_revisions
 from sft.run.selection import BestCheckpointPolicy
 from sft.scoring.scorer import ScoreFunction, Scorer
 from sft.settings import Settings
+from sft.settings.sets import check_selection, selection, settings_by_set
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class RunInputs:
 
 
 def policy_for(settings: Settings) -> BestCheckpointPolicy:
-    return BestCheckpointPolicy(settings.metric, settings.lower_is_better, settings.patience)
+    return BestCheckpointPolicy(*selection(vars(settings)), settings.patience)
 
 
 def load_inputs(
@@ -65,22 +65,20 @@ def load_inputs(
         splits, revisions = load_pinned_rows(settings, pinned)
     if not dist.is_main:  # Only the main rank scores.
         return RunInputs(settings, run, splits, Scorer(lambda predictions, references: {}, ""), revisions)
-    scorer = load_selecting_scorer(settings, splits.evaluation, score_function)
-    if splits.test:
-        load_tested_scorer(settings, splits.test, "", score_function)
+    scorer = load_selecting_scorer(settings, splits, score_function)
     inputs = RunInputs(settings, run, splits, scorer, revisions)
     inputs.check_same_run()
     return inputs
 
 
-def load_selecting_scorer(settings: Settings, rows: Sequence[Row], function: ScoreFunction | None = None) -> Scorer:
+def load_selecting_scorer(settings: Settings, splits: Splits, function: ScoreFunction | None = None) -> Scorer:
     """The scorer whose `--metric` picks the best step."""
-    losses = {"loss", *(f"{name}_loss" for name in settings.evaluation_sets)} if settings.eval_loss else set()
-    if settings.metric in losses and not settings.lower_is_better:
-        raise InputError(
-            f"--metric {settings.metric} would pick the step with the highest loss. Add --lower_is_better."
-        )
-    return load_tested_scorer(settings, rows, settings.metric, function)
+    policy = policy_for(settings)
+    losses = {f"{name}_loss" for name, own in settings_by_set(settings).items() if own.eval_loss or own.is_text}
+    if losses and policy.metric in {"loss", *losses} and not policy.lower_is_better:
+        raise InputError(f"--metric {policy.metric} would pick the step with the highest loss. Add --lower_is_better.")
+    check_selection(vars(settings))
+    return load_tested_scorer(settings, splits.evaluation, policy.metric, function, splits.test)
 
 
 def pinned_revisions(run: RunFolder) -> Revisions:

@@ -8,7 +8,8 @@ import numpy as np
 
 from sft.data.display import format_histogram, format_range, highlight_loss, split_by_loss
 from sft.data.splits import Splits
-from sft.evaluation.eval_set import EvalSet
+from sft.data.text import TRAINING_WINDOW
+from sft.evaluation.eval_set import EvalSuite
 from sft.log import escape_control_chars
 from sft.model.new_adapter import describe_trained_weights
 from sft.training.prepare import RenderedSplits, TrainJob
@@ -43,32 +44,45 @@ def _describe_training_rows(job: TrainJob) -> Iterator[str]:
     split = f" in {sequences:,} sequences" if sequences > rows else ""
     length_range = format_range(training.lengths)
     yield f"Training: {rows:,} rows{split} of {length_range}; {training.lengths.sum():,} tokens in all."
+    yield from (f"  {escape_control_chars(line)}" for line in job.describe_mix())
     yield from format_histogram(training.lengths)
     if max_length := job.inputs.settings.max_length:
         yield f"Length limit: {max_length} tokens, from --max_length."
+    elif all(source.is_text for source in job.inputs.settings.training_sources.values()):
+        yield f"Length limit: {min(TRAINING_WINDOW, job.eval_set.context)} tokens, which --max_length changes."
     else:
         context = job.eval_set.context
         yield f"Length limit: {training.lengths.max()} tokens, the longest row, within the context of {context}."
 
 
-def _describe_eval_set(title: str, eval_set: EvalSet) -> Iterator[str]:
-    for name, pairs in groupby(zip(eval_set.rows, eval_set.tokens, strict=True), lambda pair: pair[0].set):
-        lengths = [len(tokens.prompt) for _, tokens in pairs]
-        named = "" if name in ("eval", "test") else f" set {name}"
-        limit = f"up to {eval_set.params.max_tokens} new tokens"
+def _describe_eval_set(title: str, eval_set: EvalSuite) -> Iterator[str]:
+    for one in eval_set.sets:
+        named = ("" if one.name in ("eval", "test") else f" set {one.name}") + (", a guard" * one.settings.guard)
+        if one.params is None:
+            lengths = [1 + len(tokens.answer) for tokens in one.tokens]
+            yield f"{title}{named}: {len(lengths):,} texts of {format_range(lengths)}; scored by their loss."
+            continue
+        lengths = [len(tokens.prompt) for tokens in one.tokens]
+        scored = f"; scored by {escape_control_chars(one.settings.score)}" if len(eval_set.sets) > 1 else ""
+        limit = f"up to {one.params.max_tokens} new tokens{scored}"
         yield f"{title}{named}: {len(lengths):,} prompts of {format_range(lengths)}; {limit}."
 
 
 def _show_examples(job: TrainJob, colour: bool) -> Iterator[str]:
     renderer, lengths = job.eval_set.renderer, job.training.lengths
     yield f"\nWhat carries loss is {highlight_loss('shown like this', True, colour)}."
-    titles = {int(lengths.argmax()): "longest", int(lengths.argmin()): "shortest", 0: "first"}
+    titles = {int(lengths.argmax()): "longest", int(lengths.argmin()): "shortest"}
+    if not job.mix.repeats_first_epoch:
+        titles |= {file.sequences.start: "next file's first" for file in reversed(job.mix.files)}
+    titles[0] = "first"
     for index, title in reversed(titles.items()):
         sequence = job.training.dataset[index]
         spans = split_by_loss(sequence["input_ids"], sequence["labels"], renderer)
         yield f"\nThe {title} training row ({escape_control_chars(job.location(index))}):"
         yield "".join(highlight_loss(*span, colour) for span in spans)
-    row, tokens = job.eval_set.rows[0], job.eval_set.tokens[0]
-    yield f"\nThe first evaluation prompt ({escape_control_chars(row.location)}):"
-    yield highlight_loss(renderer.detokenize(tokens.prompt), False, colour)
-    yield f"Its reference: {highlight_loss(row.answer, False, colour)}"
+    for one in [one for one in job.eval_set.sets if one.params]:
+        row, tokens = one.rows[0], one.tokens[0]
+        named = f" of the set {one.name}" if len(job.eval_set.sets) > 1 else ""
+        yield f"\nThe first evaluation prompt{named} ({escape_control_chars(row.location)}):"
+        yield highlight_loss(renderer.detokenize(tokens.prompt), False, colour)
+        yield f"Its reference: {highlight_loss(row.answer, False, colour)}"

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,22 +15,24 @@ from trl import SFTConfig
 from sft.data.bad_rows import BadRows
 from sft.data.chat.renderer import Renderer
 from sft.data.dataset import TokenizedDataset, get_multi_modal_prompt, tokenize
+from sft.data.mix import Mix, MixSampler
+from sft.data.rows import Row
 from sft.data.splits import Splits
+from sft.data.store import ConcatenatedRows
+from sft.data.text import TRAINING_WINDOW
 from sft.data.tokens import render_eval_rows
 from sft.distributed.context import Distributed
 from sft.engine.gpus import choose_tp_size, first_gpus, valid_tp_sizes
-from sft.engine.launch.choice import choose_launcher
 from sft.engine.launch.server import Launcher
-from sft.engine.transformers import check_no_structured_outputs
 from sft.engine.versions import check_vllm_version
 from sft.errors import InputError
 from sft.evaluation.eval_set import (
-    EvalSet,
+    EvalSuite,
     RenderedRows,
     check_no_set_is_empty,
-    check_tool_calls_are_readable,
     checked_context,
-    make_eval_set,
+    choose_eval_launcher,
+    make_eval_suite,
 )
 from sft.model.activations import ImageInputs
 from sft.model.footprint import COMPENSATED, Footprint, measure_gpu
@@ -43,11 +46,13 @@ from sft.run.resume import is_complete
 from sft.sampling.factory import check_replica_gpus
 from sft.sampling.host_memory import spare_ram
 from sft.sampling.plan import Workload
+from sft.scoring.scorer import Scorer
 from sft.settings import Settings
+from sft.settings.sets import answered_sets, settings_by_set
 from sft.training.inputs import RunInputs, pinned_revisions
 from sft.training.optimizer import optimizer_name, saved_optimizer_files
 from sft.training.plan import EngineKind, Hardware, PlanOptions, TrainPlan, plan
-from sft.training.recipe import step_arguments, trainer_fields, training_arguments
+from sft.training.recipe import orders_rows_itself, step_arguments, trainer_fields, training_arguments
 from sft.training.step.check import why_not_packed
 
 logger = logging.getLogger(__name__)
@@ -72,8 +77,9 @@ class TrainJob:
     inputs: RunInputs
     info: ModelInfo
     training: TokenizedDataset
-    eval_set: EvalSet
-    test_set: EvalSet | None
+    mix: Mix
+    eval_set: EvalSuite
+    test_set: EvalSuite | None
     workloads: list[Workload]
     launcher: Launcher | None
     """None if transformers generates."""
@@ -84,6 +90,22 @@ class TrainJob:
     """Of the whole model, as if it were not sharded."""
     plan: TrainPlan
     args: SFTConfig
+
+    @property
+    def row_sampler(self) -> MixSampler | None:
+        """None where Trainer's own sampler gives each file its share."""
+        return MixSampler(self.mix) if self.mix.is_weighted and not self.mix.repeats_first_epoch else None
+
+    def describe_mix(self) -> list[str]:
+        """Nothing for a single file."""
+        settings, epochs = self.inputs.settings, self.inputs.settings.epochs
+        if len(self.mix.files) == 1:
+            return []
+        if settings.max_steps and self.args.packing:  # It is an estimate, as if every pack were full.
+            epochs = settings.max_steps * settings.batch_size * self.args.max_length / self.training.lengths.sum()
+        elif settings.max_steps:
+            epochs = settings.max_steps / math.ceil(len(self.mix) / settings.batch_size)
+        return list(self.mix.describe(epochs))
 
     def location(self, index: int) -> str:
         """The file and row that the training sequence at `index` came from."""
@@ -108,7 +130,7 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
         if dist.is_main:
             warn_of_changed_scorer(inputs.run, inputs.scorer)
         return None
-    launcher = choose_launcher(settings)
+    launcher = choose_eval_launcher(settings)
     with dist.main_process_first():
         rendered = render_splits(settings, info, inputs.splits)
         rendered.bad_rows.apply_policy(settings.bad_rows)
@@ -118,7 +140,7 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
 def render_splits(settings: Settings, info: ModelInfo, splits: Splits) -> RenderedSplits:
     context, cut = checked_context(settings, info), settings.bad_rows == "cut"
     renderer = renderer_for(settings, info, splits)
-    training = tokenize(splits, renderer, settings.max_length or context, cut)
+    training = tokenize(splits, renderer, settings.max_length or context, cut, settings.max_length or TRAINING_WINDOW)
     bad_rows = BadRows(training.bad_rows)
     evaluation = render_eval_rows(splits.evaluation, renderer, context, cut, "evaluation rows", bad_rows)
     test = render_eval_rows(splits.test, renderer, context, cut, "test rows", bad_rows)
@@ -133,17 +155,19 @@ def plan_job(
         remedy = "Correct them, or allow longer ones." if rendered.bad_rows.has_long_rows else "Correct them."
         raise InputError(f"No training rows are left. {rendered.bad_rows} {remedy}")
     eval_set, test_set = _make_eval_sets(inputs, info, rendered)
-    if launcher is None:
-        check_no_structured_outputs(settings.constraint)
-    else:
+    if launcher:
         check_vllm_version(launcher.vllm_version, info.config.model_type)
-    if more := int((training.row_indices[1:] == training.row_indices[:-1]).sum()):
-        logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
     workloads = [eval_set.workload]
-    if test_set:  # It is answered only once, so it merely has to fit.
-        workloads.append(Workload(test_set.workload.longest, test_set.context))
+    if test_set:  # It is answered only once, so beside answered sets it merely has to fit.
+        workloads.append(
+            Workload(test_set.workload.longest, test_set.context) if eval_set.requests else test_set.workload
+        )
 
-    fields, dtype, lengths = trainer_fields(settings), training_dtype(), training.lengths.tolist()
+    fields, dtype = trainer_fields(settings), training_dtype()
+    mix = _mix_files(inputs, training)
+    if mix.is_weighted and orders_rows_itself(fields):
+        training, mix = training.select(mix.epoch(0)), replace(mix, repeats_first_epoch=True)
+    lengths = training.lengths.tolist()
     pack_length = None
     if fields.get("packing"):
         pack_length = settings.max_length or max(*lengths, min(_PACK_LENGTH, eval_set.context))
@@ -151,7 +175,8 @@ def plan_job(
     model = meta_model(info, settings, dtype)
     if settings.qlora:
         check_qlora_has_no_experts(model, dist.broadcast(inputs.run.has_begun))
-    _warn_of_unlearned_end_token(model, info, rendered.renderer)
+    if answers := bool(answered_sets(settings)):
+        _warn_of_unlearned_end_token(model, info, rendered.renderer)
     optimizer = dist.broadcast(lambda: optimizer_name(settings))
     images = _largest_image_inputs(inputs.splits, rendered)
     footprint = Footprint.of(model, optimizer, dtype.itemsize, bool(settings.qlora), max(lengths), images)
@@ -161,7 +186,7 @@ def plan_job(
         engine = "remote" if settings.engine_is_remote else "colocated"
     if engine == "remote" and not settings.engine_is_url and dist.is_main:
         check_replica_gpus(settings, info.config, dist.local_world_size)
-    obstacle = _why_not_sharded(settings, optimizer, launcher is not None, training.has_images)
+    obstacle = _why_not_sharded(settings, optimizer, answers and launcher is None, training.has_images)
     saved_shards = dist.broadcast(lambda: len(saved_optimizer_files(settings)))
     options = PlanOptions(
         batch_size=settings.batch_size,
@@ -179,6 +204,7 @@ def plan_job(
         inputs=inputs,
         info=info,
         training=training,
+        mix=mix,
         eval_set=eval_set,
         test_set=test_set,
         workloads=workloads,
@@ -192,16 +218,29 @@ def plan_job(
     )
 
 
-def _make_eval_sets(inputs: RunInputs, info: ModelInfo, rendered: RenderedSplits) -> tuple[EvalSet, EvalSet | None]:
-    settings, renderer, context = inputs.settings, rendered.renderer, context_length(info.config)
-    check_no_set_is_empty(inputs.splits.evaluation, rendered.evaluation)
-    eval_set = make_eval_set("eval", rendered.evaluation, renderer, context, inputs.scorer, settings, settings.seed)
-    check_tool_calls_are_readable(settings, eval_set)
-    if not inputs.splits.test:
-        return eval_set, None
-    check_no_set_is_empty(inputs.splits.test, rendered.test)
-    scorer = replace(inputs.scorer, metric="")  # --metric may be named for one of the evaluation sets.
-    return eval_set, make_eval_set("test", rendered.test, renderer, context, scorer, settings, settings.seed)
+def _mix_files(inputs: RunInputs, training: TokenizedDataset) -> Mix:
+    settings, rows = inputs.settings, inputs.splits.training
+    sources = list(settings.training_sources.values())
+    sizes = list(map(len, rows.parts)) if isinstance(rows, ConcatenatedRows) else [len(rows)]
+    mix = Mix.of(sources, sizes, training, settings.seed)
+    for source, file in zip(sources, mix.files, strict=True):
+        if source.is_text and len(file.sequences) > file.rows:
+            logger.info("%s: long documents are split, into %d sequences in all.", file.path, len(file.sequences))
+        elif more := len(file.sequences) - file.rows:
+            logger.info("The chat template rewrites earlier turns, so the rows make %d more sequences.", more)
+    return mix
+
+
+def _make_eval_sets(inputs: RunInputs, info: ModelInfo, rendered: RenderedSplits) -> tuple[EvalSuite, EvalSuite | None]:
+    settings, splits, context = inputs.settings, inputs.splits, context_length(info.config)
+
+    def make(rows: Sequence[Row], kept: RenderedRows, scorer: Scorer, test: bool) -> EvalSuite:
+        check_no_set_is_empty(rows, kept)
+        by_set = settings_by_set(settings, test)
+        return make_eval_suite(kept, rendered.renderer, context, scorer, by_set, settings.seed, splits.legacy)
+
+    eval_set = make(splits.evaluation, rendered.evaluation, inputs.scorer, test=False)
+    return eval_set, make(splits.test, rendered.test, inputs.scorer.for_test_sets(), test=True) if splits.test else None
 
 
 def _largest_image_inputs(splits: Splits, rendered: RenderedSplits) -> ImageInputs | None:
@@ -258,10 +297,10 @@ def _why_not_packed(settings: Settings, model: Model, has_images: bool, longest_
     return "the rows have images" if has_images else why_not_packed(model, trainer_fields(settings), longest_row)
 
 
-def _why_not_sharded(settings: Settings, optimizer: str, uses_vllm: bool, has_images: bool) -> str | None:
+def _why_not_sharded(settings: Settings, optimizer: str, uses_transformers: bool, has_images: bool) -> str | None:
     if settings.qlora:
         return "--qlora holds it in 4 bits; use --lora"
-    if not uses_vllm:
+    if uses_transformers:
         return "transformers would have to answer; use vLLM"
     if has_images:
         return "the rows have images"

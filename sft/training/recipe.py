@@ -33,6 +33,12 @@ def trainer_fields(settings: Settings) -> dict[str, Any]:
     return fields
 
 
+def orders_rows_itself(fields: dict[str, Any]) -> bool:
+    """Whether these fields of `--trainer` have TRL rebuild the dataset or choose the sampler."""
+    rebuilds = fields.get("packing") or fields.get("shuffle_dataset")
+    return bool(rebuilds) or fields.get("train_sampling_strategy", "random") != "random"
+
+
 def training_arguments(
     settings: Settings, plan: TrainPlan, dtype: torch.dtype, pack_length: int | None, has_images: bool, is_main: bool
 ) -> SFTConfig:

@@ -80,6 +80,8 @@ def build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Tr
 def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Trainer:
     """The order matters on a GPU: until a colocated vLLM sleeps, it takes room, and it asserts on what is free."""
     settings, plan = job.inputs.settings, job.plan
+    for line in job.describe_mix():
+        logger.info("%s", line)
     logger.info("%s", describe_trained_weights(job.meta_model))
     logger.info("%s", plan.describe_step(job.optimizer))
     if plan.swap:
@@ -142,6 +144,7 @@ def _build_components(
         objective=objective,
         locator=RowLocator(job.training.dataset, job.location),
         image_inputs=partial(read_images, job, trainer.data_collator) if job.training.has_images else None,
+        row_sampler=job.row_sampler,
     )
 
 

@@ -1,7 +1,7 @@
 """TRL's trainer with our step, checkpoints and evaluations. It alone overrides Trainer's private methods."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +41,8 @@ class Components:
     """None for a user's own script, whose collator makes the batches and whose model may begin at any step."""
     locator: RowLocator | None = None
     image_inputs: Callable[[Sequence[DatasetRow]], dict[str, Any]] | None = None
+    row_sampler: Iterable[int] | None = None
+    """In place of Trainer's own."""
 
 
 class Trainer(SFTTrainer):
@@ -197,7 +199,7 @@ class Trainer(SFTTrainer):
         return super()._finalize_training(*arguments, **options)
 
     def _get_train_sampler(self, *arguments: Any, **options: Any) -> Any:
-        sampler = super()._get_train_sampler(*arguments, **options)
+        sampler = self.components.row_sampler or super()._get_train_sampler(*arguments, **options)
         if self.components.objective:
             seed_by_epoch(sampler, self.args.seed)
         return sampler

@@ -15,7 +15,7 @@ VLLM = "engine vllm vllm_image stall_timeout gpus tensor_parallel"
 RESCORING = f"dataset encoding eval_dataset test_dataset judge_url swap engine_gpus hand_over {VLLM}"
 RESUMING = f"{RESCORING} output_dir keep_checkpoints fast_step shard push_to_hub push_checkpoints"
 SHARED = """
-    learning_rate batch_size epochs max_steps lora qlora seed max_length bad_rows prompt_key res_key system
+    learning_rate batch_size epochs max_steps lora qlora seed max_length bad_rows prompt_key res_key text_key system
     template_args yarn_factor yarn_original_length trust_remote_code eval_steps eval_rows patience metric
     lower_is_better eval_loss max_new_tokens temperature top_p samples stop choices regex
     lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora use_dora add_tokens train_seed

@@ -3,9 +3,10 @@
 from sft.data.bad_rows import BadRows
 from sft.data.tokens import render_eval_rows
 from sft.distributed.context import Distributed
-from sft.evaluation.eval_set import make_eval_set
+from sft.evaluation.eval_set import make_eval_suite
 from sft.scoring.loading import load_scorer
-from sft.settings import EvaluationSettings, Settings, resolve
+from sft.settings import Settings, resolve
+from sft.settings.sets import SetSettings
 from sft.training.inputs import load_inputs
 from sft.training.prepare import prepare_job
 
@@ -15,10 +16,12 @@ def prepare(**flags):
 
 
 def eval_set_of(rows, renderer, context=512, scorer=None, **flags):
-    settings, bad_rows = resolve(EvaluationSettings, flags), BadRows()
+    settings, bad_rows = resolve(SetSettings, flags), BadRows()
     rendered = render_eval_rows(rows, renderer, context, False, "evaluation rows", bad_rows)
     bad_rows.apply_policy("refuse")
-    return make_eval_set("eval", rendered, renderer, context, scorer or load_scorer(settings, "final"), settings)
+    return make_eval_suite(
+        rendered, renderer, context, scorer or load_scorer(settings, "final"), {row.set: settings for row in rows}
+    )
 
 
 def prompts(eval_set):

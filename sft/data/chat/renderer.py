@@ -112,7 +112,8 @@ class Renderer:
         self.stop_token_ids = self._boundaries.stop_token_ids
         self._encode = Encoder(tokenizer, self.stop_token_ids[0])
         # A chat template writes its own BOS token. Plain text gets the one that the tokenizer would add.
-        self._bos_ids = [tokenizer.bos_token_id] if not chat and starts_with_bos(tokenizer) else []
+        self.bos_token_id: int | None = tokenizer.bos_token_id if starts_with_bos(tokenizer) else None
+        self._bos_ids = [] if chat or self.bos_token_id is None else [self.bos_token_id]
         self._control_tokens = self._compile_control_tokens()
         prompt_text = self.template.generation_prompt([PROBE_USER])
         prompt = prompt_text.removesuffix(self._boundaries.response_prefix)
@@ -147,6 +148,17 @@ class Renderer:
                 tokens = self._split_tokens(text, next(prompt_ids), next(full_ids))
                 results.append(self._expand_images(tokens, text.prompt, row, index))
         return results
+
+    def encode_documents(self, rows: Sequence[Row]) -> list[list[int]]:
+        """Plain text, with the BOS and EOS tokens that TRL would add. A control token in it is taken as intended."""
+        bos, eos = self.bos_token_id, self.tokenizer.eos_token_id
+        documents = self._encode([row.answer for row in rows])
+        for row, tokens in zip(rows, documents, strict=True):
+            if bos is not None and tokens[:1] != [bos]:
+                tokens.insert(0, bos)
+            if not row.continues and eos is not None and tokens[-1:] != [eos]:
+                tokens.append(eos)
+        return documents
 
     def find_control_token(self, row: Row) -> RowError | None:
         """Text that spells a control token would be tokenized as that token, and could end or forge a turn."""
@@ -216,6 +228,7 @@ class Renderer:
             self.template.generation_prompt([PROBE_USER]),
             self.features,
             self.stop_token_ids,
+            self.bos_token_id,
             self._bos_ids,
             self.image_processor.fingerprint() if self.image_processor else None,
         )

@@ -66,7 +66,7 @@ def is_hub_dataset(source: str) -> bool:
 
 
 def _match_hub_id(base: str) -> re.Match[str] | None:
-    return None if Path(base).exists() or _suffix(Path(base)) in _SUFFIXES else _HUB_ID.fullmatch(base)
+    return None if Path(base).exists() or _suffix(Path(base)) in {*_SUFFIXES, ".txt"} else _HUB_ID.fullmatch(base)
 
 
 def _drop_ignored_sheets(base: str, readers: dict[str, SplitReader]) -> dict[str, SplitReader]:

@@ -10,15 +10,17 @@ from sft.export.hub.repository import redacted
 from sft.run.record import RunRecord
 from sft.run.sharing import base_model_id, shareable_settings
 from sft.run.summary import RunSummary
+from sft.settings.blocks import training_blocks
 
 
 def model_card(repository: str, record: RunRecord, summary: RunSummary, adapter_step: int | None = None) -> str:
     """Of best/, or with `adapter_step` of that step's adapter alone."""
     recipe = shareable_settings(record)
+    trained_on = {block["path"].partition(":")[0] for block in training_blocks(record.settings).values()}
     metadata = {
         "library_name": "peft" if adapter_step else "transformers",
         "base_model": base_model_id(record),
-        "datasets": [name for name in record.revisions.datasets if name == recipe["dataset"].partition(":")[0]],
+        "datasets": [name for name in record.revisions.datasets if name in trained_on],
         "tags": ["trl", "sft"],
     }
     introduction = f"Step {summary.best_step} of a fine-tuning run with `sft`."
@@ -30,6 +32,8 @@ def model_card(repository: str, record: RunRecord, summary: RunSummary, adapter_
         if "qlora" in recipe:
             introduction += " It was scored on its base model in 4 bits, as `base_quantization_config.json` describes."
         usage = [_code_block(f'model = peft.AutoPeftModelForCausalLM.from_pretrained("{repository}")', "python")]
+    if summary.worse_sets and adapter_step in (None, summary.best_step):
+        introduction += " **On an evaluation set it is worse than the model that it began as.** See the scores."
     if "system" in recipe:
         usage.append("It was trained with the system prompt in the recipe. Send that too.")
     caveat = (

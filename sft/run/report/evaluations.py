@@ -2,13 +2,14 @@
 
 import json
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sft.run.comparison import MetricByRow, RowKey, row_keys, selection_rule
 from sft.run.evaluation import Evaluation, StepScore
 from sft.run.selection import BestCheckpointPolicy
+from sft.run.verdicts import SetScore, scores_by_set
 from sft.scoring.scorer import strip_reasoning
 
 MAX_TEXT_CHARACTERS = 4000
@@ -52,7 +53,7 @@ class RowTable:
 
 @dataclass
 class EvalView:
-    """An evaluation, encoded once. The two large fields may be set to None once the page no longer needs them."""
+    """An evaluation, encoded once. The large fields may be emptied once the page no longer needs them."""
 
     score: StepScore
     seconds: dict[str, float]
@@ -64,26 +65,28 @@ class EvalView:
     num_characters: int
     """The length of `full_json`, also after it has been dropped."""
     metric_by_row: MetricByRow | None
+    by_set: dict[str, SetScore]
+    """Empty with a single set, and whenever `metric_by_row` is None."""
 
     @classmethod
     def of(cls, evaluation: Evaluation, policy: BestCheckpointPolicy, rows: RowTable, scorers: str) -> "EvalView":
         # The error is left out, because it may quote anything: a host, a path or a key.
         summary: dict[str, Any] = {
             **evaluation.model_dump(include={"step", "status", "metrics", "intervals"}),
-            "samples": evaluation.decoding.get("samples", 1),
-            "cutOff": evaluation.cut_off_share if evaluation.rows else None,
+            "answerCount": evaluation.num_answers,
+            "cutOff": evaluation.cut_off_share if evaluation.num_answers else None,
             "tokens": evaluation.answer_tokens,
             "answered": len(evaluation.rows),
             "rows": [],
         }
         if evaluation.unreadable:
             summary["unreadable"] = evaluation.unreadable
-        names = name_metrics(evaluation.metrics, evaluation.sets, scorers)
+        names = name_evaluation_metrics(evaluation, scorers)
         name = names.get(policy.metric, policy.metric)
         rule = selection_rule(evaluation, policy, name if name == policy.metric else f"score by {name}")
         if evaluation.fp8:
             rule += " vLLM answered from weights rounded to FP8."
-        full_json = script_json(summary | _row_columns(evaluation, policy.metric, rows))
+        full_json = script_json(summary | _row_columns(evaluation, policy, rows))
         score = StepScore.of(evaluation)
         return cls(
             score=score,
@@ -94,6 +97,7 @@ class EvalView:
             full_json=full_json,
             num_characters=len(full_json.decode()),
             metric_by_row=MetricByRow.of(evaluation, policy.metric) if has_metric(score, policy) else None,
+            by_set=scores_by_set(evaluation, policy) if has_metric(score, policy) and len(evaluation.sets) > 1 else {},
         )
 
 
@@ -101,8 +105,23 @@ def has_metric(score: StepScore, policy: BestCheckpointPolicy) -> bool:
     return score.status == "scored" and policy.metric in score.metrics
 
 
-def name_metrics(keys: Collection[str], sets: Collection[str], scorers: str) -> dict[str, str]:
-    """What the page calls each metric. `final` takes the name of its scorer, one of those in `--score`."""
+def name_evaluation_metrics(evaluation: Evaluation, scorers: str) -> dict[str, str]:
+    """`scorers` is `--score`, which holds for a set that does not record its own."""
+    own = {name: getattr(evaluation.by_set.get(name), "score", None) or scorers for name in evaluation.sets}
+    pooled = {own[name] for name in evaluation.pooled_sets("final")} or {scorers}
+    return name_metrics(evaluation.metrics, own, pooled.pop() if len(pooled) == 1 else "")
+
+
+def name_metrics(keys: Collection[str], sets: Mapping[str, str], scorers: str) -> dict[str, str]:
+    """What the page calls each metric. `final` takes the name of its scorer, and that of one of `sets` of its own."""
+    renamed = {"final": _name_of_final(keys, scorers)}
+    for name, own in sets.items():
+        own_keys = [key.removeprefix(f"{name}_") for key in keys if key.startswith(f"{name}_")]
+        renamed[f"{name}_final"] = f"{name}_{_name_of_final(own_keys, own)}"
+    return {key: renamed.get(key, key) for key in keys}
+
+
+def _name_of_final(keys: Collection[str], scorers: str) -> str:
     functions = [spec.strip().rpartition(":")[2] for spec in scorers.split(",")]
     function = next((name for name in functions if name in keys), functions[0])
     name = function.rpartition(".")[2]
@@ -110,24 +129,31 @@ def name_metrics(keys: Collection[str], sets: Collection[str], scorers: str) -> 
         name = "score"
     if len(functions) == 1 and name in keys:  # The function returns another score under its own name.
         name += " (main score)"
-    renamed = {"final": name, **{f"{set_name}_final": f"{set_name}_{name}" for set_name in sets}}
-    return {key: renamed.get(key, key) for key in keys}
+    return name
 
 
-def _row_columns(evaluation: Evaluation, metric: str, table: RowTable) -> dict[str, Any]:
-    _, score_key = evaluation.locate(metric)
+def _row_columns(evaluation: Evaluation, policy: BestCheckpointPolicy, table: RowTable) -> dict[str, Any]:
+    _, score_key = evaluation.locate(policy.metric)
     rows = evaluation.rows
+    # The page has one direction, so it would show a gain as a loss in a set whose score points the other way.
+    reversed_sets = {
+        name
+        for name, record in evaluation.by_set.items()
+        if record.metric == score_key and record.lower_is_better != policy.lower_is_better
+    }
     limit = _ANSWER_CHARACTERS_PER_EVALUATION // (len(rows) or 1)
     limit = min(MAX_TEXT_CHARACTERS, max(_MIN_TEXT_CHARACTERS, limit))
-    answers = [strip_reasoning(row.samples[0]) for row in rows]
-    reasoning = [row.samples[0].removesuffix(answer) for row, answer in zip(rows, answers, strict=True)]
+    first_samples = [row.samples[0] if row.samples else "" for row in rows]
+    answers = list(map(strip_reasoning, first_samples))
+    reasoning = [sample.removesuffix(answer) for sample, answer in zip(first_samples, answers, strict=True)]
     return {
         "rows": [table.add_row(key, row.prompt) for key, row in zip(row_keys(evaluation), rows, strict=True)],
         "answers": [_shorten(answer, limit) for answer in answers],
+        "samples": [len(row.samples) for row in rows],
         "contexts": [table.add_context(row.prompt) for row in rows],
         # The page holds only the first sample, perhaps shortened, so it needs these to tell that an answer changed.
         "digests": [zlib.crc32(ascii(list(map(strip_reasoning, row.samples))).encode()) for row in rows],
-        "scores": [row.scores.get(score_key) for row in rows],
+        "scores": [None if row.set in reversed_sets else row.scores.get(score_key) for row in rows],
         # No loss is ever 0, so under that metric it takes the scorer to say which answers are wrong.
         "scorerScores": [row.scores.get("final") for row in rows] if score_key == "loss" else None,
         "cut": [int("length" in row.finish_reasons) for row in rows],

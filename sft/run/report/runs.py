@@ -6,16 +6,26 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from sft.run.comparison import MetricByRow, compare_best_step, top_two_steps
+from sft.run.comparison import Comparison, MetricByRow, compare_best_step, top_two_steps
 from sft.run.evaluation import Evaluation, StepScore, swap_seconds
 from sft.run.folder import FileVersion, RunFolder
 from sft.run.ranking import RunResult
 from sft.run.record import FORMAT, RunRecord, RunStatus
-from sft.run.report.evaluations import EvalView, RowTable, has_metric, name_metrics, script_json
+from sft.run.report.evaluations import (
+    EvalView,
+    RowTable,
+    has_metric,
+    name_evaluation_metrics,
+    name_metrics,
+    script_json,
+)
 from sft.run.selection import BestCheckpointPolicy
 from sft.run.sharing import shareable_settings, without_urls
 from sft.run.training_log import TrainingHistory
+from sft.run.verdicts import compare_sets, describe_guards
 from sft.scoring.builtin import describe_metrics
+from sft.settings.blocks import eval_blocks
+from sft.settings.sets import counted_blocks
 
 MAX_CHARACTERS_PER_RUN = 60_000_000
 """Past this, older evaluations keep their scores on the page and lose their answers."""
@@ -87,10 +97,11 @@ class RunView:
             "metricNames": names,
             "scoring": self._scoring(),
             "lowerIsBetter": self.policy.lower_is_better,
-            "metricDescriptions": describe_metrics(self._scorers),
+            "metricDescriptions": describe_metrics(self._pooled_scorers),
             "best": self.policy.best_step(scores),
             "selectionRule": self._views[scores[0].step].selection_rule if scores else "",
             "comparisons": [asdict(comparison) for comparison in comparisons],
+            "sets": [asdict(verdict) for verdict in self._set_verdicts(names)],
             "test": self._test_content(),
             "loss": self._history.loss_curve(_MAX_LOSS_POINTS),
             "seconds": self._seconds_by_phase(),
@@ -106,17 +117,39 @@ class RunView:
     def _scorers(self) -> str:
         return str(self.record.settings.get("score", ""))
 
+    @property
+    def _pooled_scorers(self) -> str:
+        """Those of the sets that `final` is the mean over. Empty if they differ."""
+        blocks = counted_blocks(self.record.settings).values()
+        scorers = {block.get("score", self._scorers) for block in blocks} or {self._scorers}
+        return scorers.pop() if len(scorers) == 1 else ""
+
     def _scoring(self) -> str:
         """A hash of what gives the metric its meaning, since that includes paths and the rubric."""
-        scorers = [os.path.normpath(spec.strip()) for spec in self._scorers.split(",")]
-        if self.policy.metric == "final":  # It is the score of the first scorer.
-            scorers = scorers[:1]
-        judge = [self.record.settings.get(name) for name in ("judge_model", "rubric") if "judge" in scorers]
-        scoring = [self.policy.metric, self.policy.lower_is_better, scorers, *judge]
+        settings, meanings = self.record.settings, set()
+        blocks = counted_blocks(settings) if self.policy.metric == "final" else eval_blocks(settings)
+        for block in blocks.values() or [{}]:
+            own = settings | block
+            scorers = [os.path.normpath(spec.strip()) for spec in str(own.get("score", "")).split(",")]
+            if self.policy.metric == "final":  # It is the score of the first scorer.
+                scorers = scorers[:1]
+            meanings.add(ascii([scorers, *(own.get(name) for name in ("judge_model", "rubric") if "judge" in scorers)]))
+        scoring = [self.policy.metric, self.policy.lower_is_better, sorted(meanings)]
         return hashlib.sha256(ascii(scoring).encode()).hexdigest()[:16]
 
+    def _set_verdicts(self, names: dict[str, str]) -> list[Comparison]:
+        """Those of the sets that got worse come first."""
+        scores = self._scores()
+        if (best := self.policy.best_step(scores)) is None:
+            return []
+        baseline = self._views[0].by_set if scores[0].step == 0 else {}
+        verdicts = compare_sets(self._views[best].by_set, baseline, sum(score.step > 0 for score in scores), names)
+        note = describe_guards(scores, self.policy)
+        guards = [Comparison("unknown", "The guards bear on the best step.", note)] if note else []
+        return [*sorted(verdicts.values(), key=lambda verdict: verdict.kind != "worse"), *guards]
+
     def _metric_names(self) -> dict[str, str]:
-        names = name_metrics([self.policy.metric], [], self._scorers)
+        names = name_metrics([self.policy.metric], {}, self._pooled_scorers)
         for view in self._views.values():
             names |= view.metric_names
         return names
@@ -127,7 +160,7 @@ class RunView:
             return None
         if self.policy.metric in metrics:
             return f"{metrics[self.policy.metric]:.4f}"
-        key, name = next(iter(name_metrics(metrics, self._test.sets, self._scorers).items()))
+        key, name = next(iter(name_evaluation_metrics(self._test, self._scorers).items()))
         return f"{metrics[key]:.4f} {name}"
 
     def _test_content(self) -> dict[str, Any] | None:
@@ -135,7 +168,7 @@ class RunView:
             return None
         return {
             **self._test.model_dump(include={"step", "metrics", "intervals", "unreadable"}),
-            "names": name_metrics(self._test.metrics, self._test.sets, self._scorers),
+            "names": name_evaluation_metrics(self._test, self._scorers),
             "answered": len(self._test.rows),
         }
 
@@ -167,7 +200,7 @@ class RunView:
             if step not in shown:
                 self._views[step].full_json = None
             if step not in compared:
-                self._views[step].metric_by_row = None
+                self._views[step].metric_by_row, self._views[step].by_set = None, {}
 
     def _steps_with_answers(self, best: int | None) -> set[int]:
         """The baseline, the best step, and then as many of the newest as fit on the page."""

@@ -187,7 +187,7 @@ def test_no_host_url_path_or_error_reaches_the_page(tmp_path):
     ],
 )
 def test_a_score_is_called_by_its_scorers_name(keys, scorers, names):
-    assert " ".join(name_metrics(keys.split(), ["math"], scorers).values()) == names
+    assert " ".join(name_metrics(keys.split(), {"math": scorers}, scorers).values()) == names
 
 
 def test_a_test_score_is_shown_only_while_its_step_is_the_best(tmp_path):

@@ -19,7 +19,7 @@ const metricCurves = (name) => curves(
 function titleOf(name) {
   const descriptions = new Set(data.runs.filter((run) => keyOf(run, name)).map((run) => {
     const key = keyOf(run, name);
-    if (key === "loss" && run.settings.eval_loss) return "Held-out loss";
+    if (key === "loss" && (run.settings.eval_loss || !run.settings.score)) return "Held-out loss";
     return Object.hasOwn(run.metricDescriptions, key) ? run.metricDescriptions[key] : null;
   }));
   const [description] = descriptions;

@@ -99,7 +99,7 @@ function showPage(entries) {
 function answerOf(evaluation, index, spans, patterns, tone) {
   const score = evaluation.scores[index];
   const level = !isUnitScale(evaluation) || score == null ? "" : score === 1 ? "up" : score === 0 ? "down" : "part";
-  const samples = evaluation.samples > 1 && `over ${evaluation.samples} samples; the first is shown`;
+  const samples = evaluation.samples[index] > 1 && `over ${evaluation.samples[index]} samples; the first is shown`;
   return html("div", { class: "answer" },
     html("div", { class: "tags" },
       html("span", { class: "label" }, evaluation.label),

@@ -57,8 +57,8 @@ function testNote(run) {
 // The verdicts rest on step 0 and the best steps. A gain may be only that the answers became readable.
 function unreadableNote() {
   const affected = allEvaluations.filter(({ step, run, unreadable }) => unreadable && (step === 0 || step === run.best));
-  const counts = affected.map(({ label, unreadable, answered, samples }) =>
-    `${label}: ${formatCount(unreadable)} of ${formatCount(answered * samples)}.`);
+  const counts = affected.map(({ label, unreadable, answerCount }) =>
+    `${label}: ${formatCount(unreadable)} of ${formatCount(answerCount)}.`);
   return affected.length && { kind: "unknown", claim: "Answers that could not be read count as wrong.", evidence: counts.join(" ") };
 }
 
@@ -75,8 +75,13 @@ function unscoredNotes(run) {
 
 function verdictCards() {
   const statuses = data.runs.map(statusNote);
+  // A set that got worse comes before all else. Of several runs, only such sets are shown.
+  const worse = data.runs.map((run) => run.sets.filter(({ kind }) => kind === "worse")
+    .map((note) => (severalRuns ? { ...note, claim: `${run.name}: ${note.claim}` } : note)));
+  const otherSets = data.runs[0].sets.filter(({ kind }) => kind !== "worse");
   const notes = [
-    severalRuns ? [data.verdicts, statuses] : [statuses, data.runs[0].comparisons],
+    worse,
+    severalRuns ? [data.verdicts, statuses] : [statuses, data.runs[0].comparisons, otherSets],
     data.runs.map(testNote), unreadableNote(), data.runs.map(unscoredNotes),
   ];
   return html("div", { class: "comparisons" }, notes.flat(2).filter(Boolean).map(({ kind, claim, evidence }) =>
