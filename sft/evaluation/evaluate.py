@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -157,7 +158,7 @@ def _measure_losses(model: Model, eval_set: EvalSet, step: int) -> list[tuple[fl
 
 
 def _build_evaluation(eval_set: EvalSuite, step: int, samples: Samples, losses: Losses) -> Evaluation:
-    answers, rows = zip(eval_set.requests, samples.completions, strict=True), []
+    answers, rows = deque(zip(eval_set.requests, samples.completions, strict=True)), []
     for one in eval_set.sets:
         for index, row in enumerate(one.rows):
             answered = AnsweredRow(
@@ -169,7 +170,7 @@ def _build_evaluation(eval_set: EvalSuite, step: int, samples: Samples, losses: 
                 columns=row.columns,
             )
             if one.params:
-                request, completions = next(answers)
+                request, completions = answers.popleft()
                 prompt = request.prompt_token_ids
                 answered.samples = [completion_text(c.token_ids, prompt, one.renderer, one.params) for c in completions]
                 answered.finish_reasons = [completion.finish_reason for completion in completions]

@@ -170,6 +170,8 @@ def plan_job(
     lengths = training.lengths.tolist()
     pack_length = None
     if fields.get("packing"):
+        if fields.get("packing_strategy") == "wrapped" and any(s.is_text for s in settings.training_sources.values()):
+            raise InputError("--trainer's packing_strategy `wrapped` lets documents attend to each other. Remove it.")
         pack_length = settings.max_length or max(*lengths, min(_PACK_LENGTH, eval_set.context))
         lengths = [pack_length]
     model = meta_model(info, settings, dtype)

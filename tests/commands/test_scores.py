@@ -12,7 +12,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sft import cli
 from sft.data.chat.renderer import Renderer
 from sft.data.rows import Row
 from sft.errors import EngineError, InputError
@@ -27,20 +26,6 @@ from tests.support import tiny
 pytestmark = pytest.mark.slow
 
 LEARNING = {"max_steps": 60, "eval_steps": 30, "batch_size": 8}
-
-
-@pytest.fixture
-def sft(capsys, tmp_path, monkeypatch):
-    """Runs a command that must end with `status`. Returns its stdout, or after a failure its stderr."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words, status=0):
-        capsys.readouterr()
-        ended, output = cli.run(list(map(str, words))), capsys.readouterr()
-        assert ended == status, output.err
-        return output.err if status == 2 else output.out
-
-    return run
 
 
 def write_rows(path, *pairs):

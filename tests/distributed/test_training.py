@@ -43,3 +43,16 @@ def test_a_sharded_model_gives_one_ranks_weights_and_scores(runs, mock_vllm, mon
     two = runs.finish("two", gpus=2, shard=True, trainer=trainer, **VLLM | more)
     assert "a shard of the model" in (two / "logs/train.log").read_text()
     assert_alike(two, runs.alone("one", trainer=trainer, **VLLM | more))
+
+
+def test_a_weighted_mix_with_plain_text_is_the_same_on_two_ranks(runs, monkeypatch):
+    monkeypatch.chdir(runs.folder)
+    (runs.folder / "notes.txt").write_text("".join(f"{n} the sky is blue\n" for n in range(40)))
+    mix = {"dataset": [{"path": "colours.json"}, {"path": "notes.txt", "weight": 2}], "max_length": 32, "max_steps": 12}
+    assert_alike(runs.finish("two", gpus=2, **mix), runs.alone("one", **mix), steps=(0, 6, 12))
+
+
+def test_a_sharded_model_trains_on_plain_text_without_an_engine(runs):
+    (runs.folder / "notes.txt").write_text("".join(f"{n} the sky is blue\n" for n in range(40)))
+    text = {"dataset": str(runs.folder / "notes.txt"), "max_length": 32}
+    assert_alike(runs.finish("two", gpus=2, shard=True, **text), runs.alone("one", **text))

@@ -1,7 +1,7 @@
 """Run folders made from given answers, with no model."""
 
 from sft.run import training_log
-from sft.run.evaluation import AnsweredRow, Evaluation
+from sft.run.evaluation import AnsweredRow, Evaluation, SetRecord
 from sft.run.folder import RunFolder
 from sft.scoring.loading import load_scorer
 from sft.settings.evaluation import ScoringSettings
@@ -36,3 +36,15 @@ def run_with(path, references, answers_by_step, **settings):
         run.training_log, [{"step": n, "loss": 1 / n, "learning_rate": 1, "seconds": 3 * n} for n in steps]
     )
     return run
+
+
+def evaluation_of_sets(step, guards=(), lower=(), **right):
+    """Each set has 60 rows, of which the first `right[name]` score 1."""
+    rows = [
+        AnsweredRow(id=str(n), set=name, samples=[str(int(n < count))], finish_reasons=["stop"], lengths=[1])
+        for name, count in right.items()
+        for n in range(60)
+    ]
+    by_set = {name: SetRecord(metric="final", guard=name in guards, lower_is_better=name in lower) for name in right}
+    answered = Evaluation(step=step, status="answered", rows=rows, reference=["1"] * len(rows), by_set=by_set)
+    return answered.scored_by(load_scorer(ScoringSettings(), ""))

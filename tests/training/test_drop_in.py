@@ -155,7 +155,7 @@ def test_trls_own_loss_picks_the_best_step_and_leaves_training_as_it_is(tmp_path
 
 def scorer_for(folder, metric, eval_dataset=ROWS, **arguments):
     args = SFTConfig(str(folder), metric_for_best_model=metric, use_cpu=True, bf16=False, **arguments)
-    return load_trl_scorer("exact", args, eval_dataset, load_eval_sets(eval_dataset)[0], 60)
+    return load_trl_scorer("exact", args, eval_dataset, load_eval_sets(eval_dataset, "text")[0], 60)
 
 
 def test_final_picks_only_where_the_loss_was_not_asked_for_or_the_run_began_without_it(tmp_path, caplog):
@@ -183,6 +183,27 @@ def test_answers_that_are_scored_again_keep_their_own_loss(tmp_path):
 
 
 def test_a_bad_row_is_named_with_its_set(tmp_path):
-    sets = {"a": ROWS, "b": Dataset.from_list([{"text": "sky"}])}
+    sets = {"a": ROWS, "b": Dataset.from_list([{"body": "sky"}])}
     with pytest.raises(InputError, match=r"eval_dataset\['b'\], row 1 has no answer"):
         build(sft.SFTTrainerWithVLLMEval, tmp_path, eval_dataset=sets)
+
+
+@pytest.mark.parametrize("column", ["text", "body"])
+def test_a_text_column_is_trained_on_and_scored_as_trl_does(tmp_path, column):
+    rows = [{column: f"the {prompt} is {answer}{end}"} for prompt, answer in PAIRS for end in ("", "<|eos|>")]
+    arguments = {"dataset_text_field": column, "per_device_eval_batch_size": len(rows), "eval_steps": 2}
+    ours = build(sft.SFTTrainerWithVLLMEval, tmp_path / "a", rows, arguments, engine="docker")
+    ours.train()
+    theirs = build(SFTTrainer, tmp_path / "b", rows, arguments | {"eval_strategy": "no"})
+    theirs.train()
+    assert tiny.same_weights(ours.model.state_dict(), theirs.model.state_dict())
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
+    assert (ours.state.best_global_step, ours.args.greater_is_better) == (4, False)
+
+
+def test_a_set_of_plain_text_beside_conversations_stays_out_of_final(tmp_path):
+    sets = {"chat": Dataset.from_list(FORMATS["messages"]), "doc": Dataset.from_list([{"text": "sky blue"}])}
+    trainer = build(sft.SFTTrainerWithVLLMEval, tmp_path, eval_dataset=sets, score_func="f1", max_new_tokens=2)
+    metrics = trainer.evaluate()
+    assert metrics["eval_final"] == metrics["eval_chat_final"]
+    assert (metrics["eval_doc_loss"] > 0, trainer.args.metric_for_best_model) == (True, "final")

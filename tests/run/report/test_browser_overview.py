@@ -3,8 +3,9 @@
 import pytest
 
 from sft.run.evaluation import Evaluation
+from sft.run.folder import RunFolder
 from tests.support.pages import claims, is_in_sight, references
-from tests.support.runs import evaluation, run_with
+from tests.support.runs import evaluation, evaluation_of_sets, run_with
 
 pytestmark = pytest.mark.browser
 
@@ -112,3 +113,16 @@ def test_eight_runs_have_distinct_lines_and_their_table_says_that_it_scrolls_on_
     page.set_viewport_size({"width": 360, "height": 720})
     page.wait_for_selector("#ranking .scroll-hint")
     page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+
+
+def test_a_set_that_got_worse_is_the_first_thing_on_the_page(opened, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    run.update(settings={"model": "tiny", "score": "exact"}, status="finished")
+    for step, (task, old) in enumerate([(0, 50), (40, 20), (60, 10)]):
+        run.save(evaluation_of_sets(step, ["old"], task=task, old=old))
+    page = opened(run, width=400)
+    assert claims(page)[0] == "The guard old got WORSE, by more than noise."
+    assert is_in_sight(page.locator(".comparison.worse"))
+    assert "The set task got better, by more than noise." in claims(page)
+    other = run_with(tmp_path / "other", ["a"], {1: ["a"]})
+    assert claims(opened(other, run))[0] == "run: The guard old got WORSE, by more than noise."
