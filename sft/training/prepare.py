@@ -224,7 +224,7 @@ def _mix_files(inputs: RunInputs, training: TokenizedDataset) -> Mix:
     settings, rows = inputs.settings, inputs.splits.training
     sources = list(settings.training_sources.values())
     sizes = list(map(len, rows.parts)) if isinstance(rows, ConcatenatedRows) else [len(rows)]
-    mix = Mix.of(sources, sizes, training, settings.seed)
+    mix = Mix.of(sources, sizes, training, settings.seed if settings.train_seed is None else settings.train_seed)
     for source, file in zip(sources, mix.files, strict=True):
         if source.is_text and len(file.sequences) > file.rows:
             logger.info("%s: long documents are split, into %d sequences in all.", file.path, len(file.sequences))
