@@ -164,6 +164,7 @@ def test_train_and_evaluate_returns_its_keys(here):
         "metrics": {0: {"final": 0.5}, 2: {"final": 0.5}},
         "test_metrics": {"final": 0.5},
         "unscored": [],
+        "verdicts": {"eval": "not tested"},
     }
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.utils import is_torchvision_available
 
 from sft.errors import InputError
 from sft.model.forward import last_logits
 from sft.model.info import load_model_info
-from sft.model.llama4 import expose_hidden_states
 from sft.model.load import load_model
 from sft.model.targets import expert_weights
 from sft.settings import ModelSettings
@@ -51,10 +51,15 @@ def test_a_family_trains_and_best_has_the_trained_logits(family, recipe, job, tr
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_trls_step_gives_llama_4_its_own_loss(tmp_path):
-    model, batch = family_model("llama4"), rows([50])
+def test_trls_step_gives_llama_4_its_own_loss_and_that_of_its_routers(tmp_path):
+    model, batch, router_logits = family_model("llama4"), rows([50]), []
     tokens, labels = (torch.tensor([batch[0][name]]) for name in ("input_ids", "labels"))
-    expected = model(input_ids=tokens, labels=labels).loss.item()
-    trainer = stock_trainer(model, tmp_path, batch)
-    expose_hidden_states(model)
-    assert by_trl(trainer, batch)[0] == pytest.approx(expected, rel=1e-5)
+    routers = [module for name, module in model.named_modules() if name.endswith(".router")]
+    hooks = [router.register_forward_hook(lambda _, __, output: router_logits.append(output[1])) for router in routers]
+    own = model(input_ids=tokens, labels=labels).loss.item()
+    for hook in hooks:
+        hook.remove()
+    config = model.config.get_text_config()
+    balance = load_balancing_loss_func(tuple(router_logits), config.num_local_experts, config.num_experts_per_tok)
+    expected = own + config.router_aux_loss_coef * balance.item()
+    assert by_trl(stock_trainer(model, tmp_path, batch), batch)[0] == pytest.approx(expected, rel=1e-5)
