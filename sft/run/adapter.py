@@ -10,7 +10,7 @@ from sft.errors import InputError, one_line
 from sft.run.folder import RunFolder
 from sft.run.inherit import S, locate_model
 from sft.settings import Settings
-from sft.settings.adapter import ALL_LINEAR, DEFAULT_RANK
+from sft.settings.adapter import ALL_LINEAR, DEFAULT_LEARNING_RATE, DEFAULT_RANK
 from sft.settings.paths import same_value
 
 logger = logging.getLogger(__name__)
@@ -20,14 +20,18 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def resolve_adapter(settings: S) -> S:
-    """`settings` with the rank of `--adapter`, or with the targets of the older run that they resume."""
+    """`settings` with the rank of `--adapter`, and with the defaults that held when their run began."""
+    if not (settings.lora or settings.qlora or settings.adapter):
+        return settings
+    run = RunFolder(settings.run_path)
+    record = run.read_record() if run.has_begun() else None
+    if "learning_rate" not in settings.model_fields_set:
+        rate = record.default_adapter_learning_rate if record else DEFAULT_LEARNING_RATE
+        settings = settings.model_copy(update={"learning_rate": rate})
     if settings.adapter:
         return _with_rank_of(starting_adapter(settings), settings)
-    run = RunFolder(settings.run_path)
-    if (settings.lora or settings.qlora) and not settings.lora_target_modules and run.has_begun():
-        record = run.read_record()
-        if record and record.adapter_settings.lora_target_modules == ALL_LINEAR:
-            return settings.model_copy(update={"lora_target_modules": ALL_LINEAR})
+    if not settings.lora_target_modules and record and record.adapter_settings.lora_target_modules == ALL_LINEAR:
+        return settings.model_copy(update={"lora_target_modules": ALL_LINEAR})
     return settings
 
 
@@ -47,8 +51,11 @@ def starting_adapter(settings: Settings) -> Path:
     return folder
 
 
-def keep_starting_adapter(settings: Settings) -> None:
+def pin_adapter(settings: Settings) -> None:
+    """Keep in the run what it needs to resume: the default learning rate, and a copy of `--adapter`."""
     run = RunFolder(settings.run_path)
+    if not run.has_begun():
+        run.update(default_adapter_learning_rate=DEFAULT_LEARNING_RATE)
     if settings.adapter and (source := starting_adapter(settings)) != run.starting_adapter:
         with files.staged(run.starting_adapter) as folder:
             folder.mkdir()

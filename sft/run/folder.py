@@ -114,12 +114,15 @@ class RunFolder:
         revisions: Revisions | None = None,
         versions: dict[str, str] | None = None,
         scorer_revision: str | None = None,
+        default_adapter_learning_rate: float | None = None,
     ) -> None:
         """Change the given fields of `run.json`, which is created if it is missing."""
         given = {"status": status, "settings": settings, "revisions": revisions, "versions": versions}
         changes: dict[str, object] = {name: value for name, value in given.items() if value is not None}
         if scorer_revision is not None:
             changes["scorer_revision"] = scorer_revision
+        if default_adapter_learning_rate is not None:
+            changes["default_adapter_learning_rate"] = default_adapter_learning_rate
         if best_step is not _Unchanged.UNCHANGED:
             changes["best_step"] = best_step
         with _RECORD_LOCK:

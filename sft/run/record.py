@@ -61,6 +61,9 @@ class RunRecord(_Stored):
 
     revisions: Revisions = Revisions()
 
+    default_adapter_learning_rate: float = 5e-5
+    """What leaving out `--learning_rate` meant for an adapter when the run began. sft 0.1.0 did not record it."""
+
     scorer_revision: str | None = None
     """`Scorer.revision` of the scorer that all saved scores come from."""
 

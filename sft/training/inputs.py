@@ -12,7 +12,7 @@ from sft.distributed.context import Distributed
 from sft.errors import InputError, OutOfMemory, Terminated, TrainingError, one_line
 from sft.evaluation import load_tested_scorer
 from sft.log import format_bytes, log_to_file
-from sft.run.adapter import keep_starting_adapter, resolve_adapter
+from sft.run.adapter import pin_adapter, resolve_adapter
 from sft.run.folder import RunFolder
 from sft.run.inherit import inherit_system_prompt
 from sft.run.output import check_outside_records
@@ -105,7 +105,7 @@ def own_run(inputs: RunInputs, disk_needed: int, dist: Distributed) -> Iterator[
             stack.enter_context(dist.on_abort(lambda failed: _record_abort(run, failed)))
             run.update(settings=inputs.settings.model_dump(mode="json"), revisions=inputs.revisions)
             save_row_hashes(run, inputs.splits)
-            keep_starting_adapter(inputs.settings)
+            pin_adapter(inputs.settings)
         yield
 
 

@@ -13,6 +13,8 @@ from sft import cli
 from sft.errors import InputError
 from sft.model.info import load_model_info
 from sft.model.load import load_model
+from sft.run.adapter import pin_adapter, resolve_adapter
+from sft.run.folder import RunFolder
 from sft.settings import ModelSettings, Settings, resolve
 from tests.support import tiny
 from tests.support.jobs import prepare
@@ -160,6 +162,26 @@ def test_a_run_of_the_first_release_keeps_its_targets_and_takes_no_new_option(tm
     torch.testing.assert_close(logits(by_peft), logits(loaded(tmp_path / "finished")), atol=2e-4, rtol=0)
     assert export(tmp_path / "interrupted", tmp_path / "none") == 2
     assert "trained all weights, so it has no adapter" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_run_keeps_the_default_learning_rate_that_it_began_with(tmp_path, monkeypatch, recorded):
+    def rate(folder="run", **flags):
+        given = {"model": "m", "dataset": "d", "output_dir": tmp_path / folder}
+        return resolve_adapter(resolve(Settings, given | flags)).learning_rate
+
+    run, first = RunFolder(tmp_path / "run"), 2e-4 if recorded else 5e-5
+    settings = resolve(Settings, {"model": "m", "dataset": "d", "output_dir": run.path, "lora": 2})
+    run.path.mkdir()
+    run.update(settings=settings.model_dump(mode="json"))
+    if recorded:
+        monkeypatch.setattr("sft.run.adapter.DEFAULT_LEARNING_RATE", first)
+        pin_adapter(settings)
+    run.checkpoint(1).mkdir()
+    monkeypatch.setattr("sft.run.adapter.DEFAULT_LEARNING_RATE", 4e-4)
+    pin_adapter(settings)
+    assert (rate(lora=2), rate(lora=2, learning_rate=1e-3)) == (first, 1e-3)
+    assert (rate("new", qlora=2), rate("new")) == (4e-4, 5e-5)
 
 
 @pytest.mark.parametrize(
