@@ -154,8 +154,9 @@ def _eager(size: LayerSize, itemsize: int) -> _Pass:
 
 
 def _compiled(size: LayerSize, itemsize: int) -> _Pass:
-    saved = _Size(linear=size.compiled * itemsize)
-    return _Pass(saved, _Size(linear=size.hidden * itemsize), _Size(linear=1.5 * saved.linear))
+    merged = 0 if size.has_grouped_experts and itemsize == 2 else size.merged_experts
+    saved = _Size(merged * itemsize, size.compiled * itemsize)
+    return _Pass(saved, _Size(linear=size.hidden * itemsize), _Size(2 * saved.fixed, 1.5 * saved.linear))
 
 
 def _measured(runs: Sequence[Saved], fit: Callable[..., _Size]) -> _Pass:

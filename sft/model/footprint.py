@@ -6,8 +6,8 @@ import torch
 
 from sft.model.activations import Activations, ImageInputs
 from sft.model.kv_cache import KvCache
-from sft.model.layer_sizes import decoder_layers, element_count, expert_elements
-from sft.model.lora import Model, has_adapter
+from sft.model.layer_sizes import decoder_layers, element_count, expert_elements, layer_sizes
+from sft.model.lora import Model, has_adapter, unwrap_peft
 from sft.model.targets import layers_in_4_bits
 
 GIB = 1 << 30
@@ -32,6 +32,10 @@ class Footprint:
     """In the engine's dtype: the embeddings, or one layer's fused experts."""
     layer_experts: int
     """All the experts of one layer, in the engine's dtype."""
+    merged_experts: int
+    """The same in the trainer's dtype, if they have an adapter."""
+    table_gradients: int
+    """Of embeddings beside the tokens' own, such as Gemma 4's for each layer. Autograd makes a second, dense one."""
     kv_cache: KvCache
     activations: Activations
     layers: int
@@ -58,6 +62,8 @@ class Footprint:
         saved_by_4_bits = sum(p.nbytes - int(0.52 * p.numel()) for p in to_quantize)
         counts = [element_count(p) for p in model.parameters()]
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        other_tables = set(tables).intersection(unwrap_peft(model).get_decoder().modules())
+        other_tables -= set(model.get_input_embeddings().modules())
         never_fp8 = {p for module in (*tables, model.get_output_embeddings()) if module for p in module.parameters()}
         return cls(
             weights=sum(p.nbytes for p in model.parameters()) - saved_by_4_bits,
@@ -68,6 +74,8 @@ class Footprint:
             engine_weights_fp8=sum(counts) + sum(p.numel() for p in never_fp8) * (engine_itemsize - 1),
             largest_tensor=max(counts) * engine_itemsize,
             layer_experts=max(map(expert_elements, decoder_layers(model))) * engine_itemsize,
+            merged_experts=max(size.merged_experts for size in layer_sizes(model)) * model.dtype.itemsize,
+            table_gradients=sum(table.weight.nbytes for table in other_tables if table.weight.requires_grad and optim),
             kv_cache=KvCache.of(model.config, engine_itemsize),
             activations=Activations.of(model, optim is not None, longest_row, image_inputs),
             layers=config.num_hidden_layers,
@@ -87,6 +95,7 @@ class Footprint:
             weights=self.weights // ranks,
             gradients=self.gradients // shards + unsharded,
             optimizer=self.optimizer // shards,
+            table_gradients=0,
         )
 
     def per_tp_rank(self, size: int) -> "Footprint":
@@ -100,12 +109,14 @@ class Footprint:
 
     def trl_step_peak(self, tokens: int, activation_checkpointing: bool) -> int:
         """`tokens` are those of one micro-batch."""
-        return self.training_state + self.activations.in_trl_step(tokens, activation_checkpointing) + 2 * GIB
+        activations = self.activations.in_trl_step(tokens, activation_checkpointing)
+        return self.training_state + self.table_gradients + activations + 2 * GIB
 
     def packed_step_peak(self, tokens: int, activation_checkpointing: bool) -> int:
         activations = self.activations.in_packed_step(tokens, activation_checkpointing)
         logits = 14 * LOGITS_CHUNK * self.vocab_size
-        return self.training_state + activations + logits + GIB
+        # The stock model, which the step is checked against, has a layer's merged experts and two gradients of them.
+        return self.training_state + self.table_gradients + max(activations + logits, 3 * self.merged_experts) + GIB
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from transformers import PreTrainedConfig
 
 from sft.model.kv_cache import attention_shape, first_of, has_attention, is_recurrent, layer_types, recurrent_shape
@@ -14,7 +15,7 @@ _LONGEST_IMAGE = 16_384
 
 @dataclass(frozen=True)
 class LayerSize:
-    """All but `merged_experts` are elements for each token."""
+    """All sizes but `merged_experts` are elements for each token."""
 
     layer_type: str
     hidden: int
@@ -28,6 +29,8 @@ class LayerSize:
     """With the two outputs that DoRA saves for each layer, in float32."""
     merged_experts: int
     """PEFT adds an adapter to the experts' weights, and the sum is saved for the backward pass."""
+    has_grouped_experts: bool
+    """Whether they take an experts function. In 16 bits, the packed step's needs no such sum."""
 
     @property
     def eager(self) -> int:
@@ -104,6 +107,7 @@ def _layer_size(layer: torch.nn.Module, kind: str, config: PreTrainedConfig) -> 
     adapters = {name: p for name, p in matrices.items() if ".lora_A." in name}
     dora_outputs = sum(p.numel() for name, p in layer.named_parameters() if ".lora_magnitude_vector." in name)
     dense = sum(element_count(p) for name, p in matrices.items() if "lora_" not in name and not _is_routed(name))
+    is_merged = any(isinstance(module, ParamWrapper) and _is_routed(name) for name, module in layer.named_modules())
     heads, kv_heads, head_dim = attention_shape(config)
     attention = (heads + kv_heads) * head_dim if has_attention(kind) else 0
     convolved = 3 * recurrent_shape(config)[0] if is_recurrent(kind) else 0
@@ -114,5 +118,6 @@ def _layer_size(layer: torch.nn.Module, kind: str, config: PreTrainedConfig) -> 
         attention=attention,
         routed=2 * chosen * hidden if in_experts else 0,
         adapter_inputs=sum(p.shape[1] for name, p in adapters.items() if not _is_routed(name)) + 4 * dora_outputs,
-        merged_experts=in_experts if any(map(_is_routed, adapters)) else 0,
+        merged_experts=in_experts if is_merged else 0,
+        has_grouped_experts=any(hasattr(module, "has_gate") for module in layer.modules()),
     )

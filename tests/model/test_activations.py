@@ -8,6 +8,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from sft.model.activations import Activations
 from sft.model.footprint import GIB
+from sft.model.new_adapter import add_adapter
+from sft.settings import RecipeSettings
 from tests.support.families import FAMILIES, family_config, family_model
 from tests.support.published import on_meta, published_config
 from tests.support.saved_tensors import saved_bytes
@@ -61,6 +63,16 @@ def test_an_adapter_on_experts_saves_a_copy_of_them():
     with saved_bytes(adapted) as sizes:
         adapted.get_decoder()(input_ids=torch.ones(1, 1, dtype=torch.long))
     assert by_formula(adapted).trl.saved.fixed == experts < sum(sizes.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "copies"),
+    [("qwen3_moe", torch.bfloat16, 0), ("qwen3_moe", torch.float32, 1), ("llama4", torch.bfloat16, 1)],
+)
+def test_the_packed_step_saves_that_copy_only_where_it_merges(name, dtype, copies):
+    model = on_meta(family_config(name), dtype)
+    experts = sum(p.nbytes for key, p in model.named_parameters() if ".experts." in key)
+    assert by_formula(add_adapter(model, RecipeSettings(lora=2))).packed.saved.fixed == copies * experts
 
 
 def test_a_kernel_from_outside_torch_is_never_launched_and_the_formula_stands_in(monkeypatch):

@@ -41,6 +41,23 @@ def compensated(weight):
     return CompensatedAdamW([{"params": [weight]}], 1.0, 1e-8, lr=1e-5, weight_decay=0.0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_new_state_is_zero_and_can_be_saved_and_loaded(monkeypatch, dtype):
+    pytest.importorskip("triton")
+    weight = torch.ones(7, 10, dtype=dtype, requires_grad=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)  # The library asks, and the state needs no kernel.
+        optimizer, resumed = compensated(weight), compensated(weight)
+    optimizer.make_state()
+    state = optimizer.state_tensors(weight)
+    assert not any(tensor.any() for tensor in state.values())
+    assert state["exp_avg::scales"].shape == (3,) and ("error_bits" in state) == (dtype == torch.bfloat16)
+    for tensor in state.values():
+        tensor.fill_(3)
+    resumed.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(resumed.state_tensors(weight), state, atol=0, rtol=0)
+
+
 def take_steps(optimizer, weight, steps, size):
     for step in steps:
         noise = torch.randn(weight.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(step))

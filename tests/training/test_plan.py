@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from benchmarks.setting import QWEN3_4B, QWEN3_14B
 from sft.errors import InputError
 from sft.model.footprint import COMPENSATED, GIB, Footprint, Gpu
+from sft.model.new_adapter import add_adapter
 from sft.sampling.plan import Workload, plan_swap
+from sft.settings import RecipeSettings
 from sft.training.plan import Hardware, PlanOptions, plan
 from tests.support.published import on_meta, published_config
 
@@ -97,6 +99,20 @@ def test_a_sync_needs_room_for_copies_of_a_layers_experts():
 
 def test_the_largest_tensor_need_not_be_the_token_embeddings():
     assert published("gemma4-e2b").largest_tensor == 262_144 * 35 * 256 * 2
+
+
+def test_a_step_needs_room_for_a_second_gradient_of_the_embeddings_of_each_layer():
+    model = Footprint.of(on_meta(published_config("gemma4-e2b")), COMPENSATED, 2)
+    assert model.table_gradients == model.largest_tensor
+    for peak in (model.packed_step_peak, model.trl_step_peak):
+        assert peak(128, True) > model.training_state + model.largest_tensor + GIB
+    assert footprint("4b").table_gradients == published("gemma4-e2b").table_gradients == 0
+
+
+def test_the_check_of_a_step_needs_room_for_one_layer_of_merged_experts():
+    adapted = add_adapter(on_meta(published_config("gpt-oss-20b")), RecipeSettings(lora=2))
+    model = Footprint.of(adapted, None, 2)
+    assert 3 < (model.packed_step_peak(128, False) - model.training_state) / model.layer_experts < 4
 
 
 def test_vllms_vision_encoder_takes_room_from_the_kv_cache():

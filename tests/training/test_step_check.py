@@ -4,11 +4,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from sft.model.new_adapter import add_adapter
+from sft.settings import RecipeSettings
 from sft.training.step import attention
-from sft.training.step.check import why_not_packed, why_trial_fails
+from sft.training.step.check import rounding_noise, why_not_packed, why_trial_fails
 from sft.training.step.packed import PackedStep
 from tests.support import tiny
-from tests.support.families import family_model
+from tests.support.families import family_config, family_model
+from tests.support.published import on_meta
 from tests.support.steps import SFT, rows
 
 TOKENS = rows([100])[0]["input_ids"]
@@ -25,6 +28,10 @@ PHI_4_MINI = {"max_position_embeddings": 64, "original_max_position_embeddings":
         ("mixtral", {"router_jitter_noise": 0.1}, {}, 9, "dropout"),
         ("bloom", {}, {}, 9, "bloom models take no other attention function"),
         ("mistral", {"sliding_window": 8}, {}, 9, None),
+        ("phimoe", {"sliding_window": 100, "router_jitter_noise": 0.0}, {}, 100, None),
+        ("phimoe", {"sliding_window": 100, "router_jitter_noise": 0.0}, {}, 101, "past 100"),
+        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 100}, {}, 101, "past 100"),
+        ("minimax", {"layer_types": ["linear_attention"]}, {}, 9, "recurrent state"),
         ("phi3", PHI_4_MINI, {}, 8, None),
         ("phi3", PHI_4_MINI, {}, 9, "9 tokens, and past 8"),
         ("llama4_text", {}, {}, 8191, None),
@@ -45,6 +52,30 @@ def test_a_model_with_its_own_code_takes_trls_step():
     model = tiny.model(attention_dropout=0.0, auto_map={"AutoModel": "own.Model"})
     model._auto_class = "AutoModelForCausalLM"
     assert "own code" in why_not_packed(model, {}, 9)
+
+
+def test_an_adapter_that_trains_a_convolution_takes_trls_step():
+    model = add_adapter(on_meta(family_config("qwen3_5")), RecipeSettings(lora=2, lora_modules_to_save="conv1d"))
+    assert "trains a convolution" in why_not_packed(model, {}, 9)
+
+
+def test_sparse_attention_is_not_taken_for_dense():
+    heads, ids = torch.ones(1, 1, 2, 8), torch.ones(1, 2)
+    packing = {"cu_seq_lens_q": torch.tensor([0, 2]), "max_length_q": 2, "seq_idx": ids}
+    with pytest.raises(NotImplementedError, match="sparse"):
+        attention.packed_attention(None, heads, heads, heads, None, indices=ids, **packing)
+
+
+@pytest.mark.slow
+def test_the_trial_keeps_no_copy_of_adapted_experts():
+    model = add_adapter(family_model("qwen3_moe"), RecipeSettings(lora=2))
+    step, shapes = PackedStep(model, SFT.loss, 128), set()
+    experts = {weight.shape for name, weight in model.named_parameters() if weight.ndim == 3}
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.add(saved.shape) or saved, lambda saved: saved):
+        assert rounding_noise(step, TOKENS) < 1e-3
+    assert experts and shapes
+    assert not [shape for shape in shapes if sorted(shape) in map(sorted, experts)]
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def attend_across_rows(query, key, value, sequence_ids, *options, attend=attention._attend):

@@ -1,10 +1,15 @@
 """The padding-free step gives stock TRL's loss and gradients on every family."""
 
+from collections import defaultdict
+from functools import cache, partial
+from itertools import pairwise, product
+
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import Gemma2Config
 
+from sft.model.new_adapter import add_adapter
+from sft.settings import RecipeSettings
 from sft.training.step.check import rounding_noise, trial_error, why_not_packed, why_trial_fails
 from sft.training.step.graphs import CudaGraphStep, can_capture
 from sft.training.step.micro_batch import pack
@@ -36,9 +41,8 @@ def model_of(name):
     return model
 
 
-def with_adapter(model):
-    """On Qwen3-MoE, PEFT adapts the experts and the routers too."""
-    model = get_peft_model(model, LoraConfig(r=3, lora_alpha=6, target_modules="all-linear"))
+def with_adapter(model, **flags):
+    model = add_adapter(model, RecipeSettings(lora=3, **flags))
     for key, weight in model.named_parameters():
         if "lora_B" in key:
             weight.data = (0.02 * torch.randn_like(weight)).bfloat16().float()
@@ -69,10 +73,36 @@ def test_every_family_gets_trls_loss_and_gradients(tmp_path, monkeypatch, name):
 
 @pytest.mark.slow
 def test_an_adapter_on_experts_and_routers_gets_trls_gradients(tmp_path):
-    trainer = stock_trainer(with_adapter(family_model("qwen3_moe")), tmp_path, BATCHES[0])
+    model = with_adapter(family_model("qwen3_moe"), lora_target_modules="all-linear")
+    trainer = stock_trainer(model, tmp_path, BATCHES[0])
     expected = by_trl(trainer, BATCHES[0])
     assert any("experts" in name for name in expected[1])
     torch.testing.assert_close(by_step(packed(trainer), trainer.model, BATCHES[0]), expected, atol=1e-4, rtol=1e-3)
+
+
+def outer_products(result, left, right, ends, accumulate, *_):
+    """What the Triton kernel computes."""
+    for expert, (begin, end) in enumerate(pairwise([0, *ends.tolist()])):
+        result[expert] = left[begin:end].T @ right[begin:end] + (result[expert] if accumulate else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "lora"), [("qwen3_moe", False), ("qwen3_moe", True), ("gpt_oss", True)])
+def test_the_gpus_experts_get_trls_gradients_when_traced_on_a_cpu(tmp_path, monkeypatch, name, lora):
+    pytest.importorskip("triton")
+    from sft.training.step import decoder, experts
+
+    monkeypatch.setattr(experts, "_outer_products", defaultdict(lambda: outer_products))
+    traced = cache(partial(torch.compile, dynamic=True, backend="aot_eager"))
+    monkeypatch.setattr(decoder, "compile_for_any_length", traced)
+    trainer = stock_trainer(with_adapter(model_of(name)) if lora else model_of(name), tmp_path, BATCHES[0])
+    expected = by_trl(trainer, BATCHES[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "ParamWrapper", None)  # Or the adapters would be merged, as on a CPU.
+        step = packed(trainer)
+    step.decoder._compiled, step.decoder._overwritten = True, step.decoder._use_grouped_experts()
+    assert step.decoder._overwritten
+    torch.testing.assert_close(by_step(step, trainer.model, BATCHES[0]), expected, atol=1e-4, rtol=1e-3)
 
 
 def test_the_routers_loss_counts_and_leaves_padding_out(tmp_path):
@@ -96,7 +126,8 @@ def error(result, exact):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "lora"), [*((name, False) for name in [*FAMILIES, "soft_cap"]), ("qwen3_moe", True), ("gemma3", True)]
+    ("name", "lora"),
+    [*product([*FAMILIES, "soft_cap"], [False]), *product(["qwen3_moe", "gpt_oss", "gemma3"], [True])],
 )
 def test_compiled_and_captured_it_is_as_close_to_fp32_as_trl_in_bf16(tmp_path, name, lora):
     model = model_of(name).bfloat16().float()

@@ -15,6 +15,8 @@ _MIN_CUDNN_TOKENS = 16_384
 """From this length on, cuDNN's faster attention repays the plan that it builds for each length."""
 _MAX_MASKED_TOKENS = 2048
 """Up to this length, one mask over all sequences costs less than a call for each, and a CUDA graph can capture it."""
+_NOT_HONOURED = ("indices", "block_indices", "position_bias")
+"""Sparse attention selects all tokens of a short row, so the trial would not show that these are left out."""
 
 
 def packed_attention(
@@ -31,11 +33,13 @@ def packed_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, head, token, head_dim) and gives (1, token, head, head_dim). `s_aux` holds each head's sink."""
     if attention_mask is not None:
         raise NotImplementedError("the model brings its own attention mask")
+    if any(others.get(name) is not None for name in _NOT_HONOURED):
+        raise NotImplementedError("the model's attention is sparse, or has a bias")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)  # Some models rotate them in float32.
     if (

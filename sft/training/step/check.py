@@ -1,23 +1,30 @@
 """Whether the padding-free step computes what the stock model does: by its config beforehand, and by a trial."""
 
+import inspect
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor
-from transformers import PreTrainedConfig
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sft.model.forward import without_cudnn
+from sft.model.kv_cache import is_recurrent, layer_types
 from sft.model.lora import Model, has_adapter, is_adapted, unwrap_peft
 from sft.training.objectives import Example
 from sft.training.step.decoder import text_decoder
 from sft.training.step.loss import router_loss
 from sft.training.step.micro_batch import pack
 from sft.training.step.packed import PackedStep
+from sft.training.step.recurrent import has_convolution
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +62,13 @@ def why_not_packed(model: Model, trainer_fields: Mapping[str, Any], longest_row:
         return "the adapter trains the LM head, or some of its rows"
     if not base._supports_attention_backend and not base._supports_flash_attn and not base._supports_flex_attn:
         return f"{config.model_type} models take no other attention function"
-    if longest_row > (limit := _longest_packed_row(config, base._supports_flash_attn) or longest_row):
+    decoder = text_decoder(base)
+    convolving = [module for module in decoder.modules() if has_convolution(module)]
+    if any(map(is_adapted, convolving)):
+        return "the adapter trains a convolution"
+    if any(map(is_recurrent, layer_types(config))) and not convolving:
+        return "this model's recurrent state would pass from one row to the next"
+    if longest_row > (limit := _longest_packed_row(config, _names_its_window(decoder)) or longest_row):
         return f"a row has {longest_row} tokens, and past {limit} this model's attention depends on the whole batch"
     changed = [name for name in _CHANGES_THE_STEP if trainer_fields.get(name)]
     if trainer_fields.get("loss_type", "nll") not in ("nll", "chunked_nll"):
@@ -134,6 +147,7 @@ def _stock_loss(step: PackedStep, sequences: Sequence[Example]) -> Tensor:
     of_decoder: dict[str, Any] = {}  # Not every model passes its routers' logits on.
     with (
         without_cudnn(),
+        _recomputing_merges(base),
         torch.autocast("cuda", torch.bfloat16, enabled=in_bf16, cache_enabled=False),
         text_decoder(base).register_forward_hook(lambda _, __, output: of_decoder.update(output)),
     ):
@@ -145,6 +159,17 @@ def _stock_loss(step: PackedStep, sequences: Sequence[Example]) -> Tensor:
     return loss
 
 
+@contextmanager
+def _recomputing_merges(model: PreTrainedModel) -> Iterator[None]:
+    """PEFT would keep a merged copy of every layer's experts until the backward pass: nearly a second model."""
+    wrappers = [module for module in model.modules() if isinstance(module, ParamWrapper)]
+    with ExitStack() as stack:
+        for outermost in set(wrappers) - {wrapper.base_layer for wrapper in wrappers}:
+            outermost.forward = partial(checkpoint, outermost.forward, use_reentrant=False)
+            stack.callback(delattr, outermost, "forward")
+        yield
+
+
 def _gradient_norms(model: Model) -> dict[str, float]:
     """Of each kind of weight, over all layers."""
     named = {name: p.grad for name, p in unwrap_peft(model).named_parameters() if p.grad is not None}
@@ -154,6 +179,14 @@ def _gradient_norms(model: Model) -> dict[str, float]:
         kind = re.sub(r"\.\d+\.", ".*.", name)
         by_kind[kind] = math.hypot(by_kind.get(kind, 0), norm)
     return by_kind
+
+
+def _names_its_window(decoder: PreTrainedModel) -> bool:
+    """Whether the attention function is told of a sliding window. Some models have it only in their mask."""
+    code = inspect.getmodule(type(decoder))
+    if code and hasattr(code, "create_sliding_window_causal_mask"):
+        return "sliding_window=" in inspect.getsource(code)
+    return decoder._supports_flash_attn
 
 
 def _longest_packed_row(config: PreTrainedConfig, names_its_window: bool) -> int | None:

@@ -18,9 +18,13 @@ _FORGETTING_LOG_DECAY = -40.0
 """It leaves 4e-18 of the state. The kernels add up these logs in float32, so a larger one would round the others."""
 
 
+def has_convolution(module: torch.nn.Module) -> bool:
+    return any(isinstance(child, torch.nn.Conv1d) for child in module.children())
+
+
 def separate_sequences(module: torch.nn.Module) -> None:
     """Give `module` a forward pass for packed sequences, if it needs one. Each such layer has a convolution."""
-    if not any(isinstance(child, torch.nn.Conv1d) for child in module.children()):
+    if not has_convolution(module):
         return
     name = type(module).__name__
     forward: type = _PaddedBatches
