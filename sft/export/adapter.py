@@ -19,6 +19,8 @@ from sft.settings.base import flags_where
 
 logger = logging.getLogger(__name__)
 
+_NOT_IN_VLLM = ("use_dora", "modules_to_save", "trainable_token_indices")
+
 
 def write_adapter(source: Source, folder: Path) -> ModelInfo:
     """With the tokenizer, chat template and stop tokens that the step was scored with."""
@@ -39,6 +41,8 @@ def write_adapter(source: Source, folder: Path) -> ModelInfo:
     if flags.get("qlora"):
         nf4_config(training_dtype()).to_json_file(folder / QUANTIZATION_FILE)
         logger.info("It was scored on that model in 4 bits. To load it so, give transformers %s.", QUANTIZATION_FILE)
+    if flags.get("qlora") or any(map(config.get, _NOT_IN_VLLM)):
+        logger.info("vLLM cannot serve this adapter as it was scored. For vLLM, export it with --format merged.")
     info = load_model_info(resolve(ModelSettings, {"model": folder, "trust_remote_code": source.trust_remote_code}))
     if flags.get("system") is not None:  # The first release saved its runs without it.
         set_default_system_prompt(flags["system"], InferenceRenderers(info).renderer(), folder)

@@ -183,7 +183,7 @@ def _name(dtype: torch.dtype) -> str:
 def _with_adapter(model: PreTrainedModel, info: ModelInfo, settings: Settings) -> Model:
     token_ids = info.added_tokens.ids if info.added_tokens else []
     if settings.adapter:
-        return add_saved_adapter(model, starting_adapter(settings), token_ids, len(info.tokenizer))
+        return add_saved_adapter(model, starting_adapter(settings), token_ids, info.tokenizer)
     return add_adapter(model, settings, token_ids)
 
 

@@ -1,5 +1,6 @@
 """The adapter that a run trains: a new one from the flags, or the one that `--adapter` names."""
 
+import json
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import load_peft_weights
 from peft.utils.other import TrainableTokensWrapper
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sft.errors import InputError, one_line
 from sft.model.adapter import read_adapter_config, saved_vocab_size
@@ -46,8 +47,10 @@ def add_adapter(model: PreTrainedModel, settings: AdapterSettings, token_ids: Se
         raise InputError(f"PEFT cannot make this adapter ({one_line(error):.300}). Change its options.") from error
 
 
-def add_saved_adapter(model: PreTrainedModel, folder: Path, token_ids: Sequence[int], tokens: int) -> PeftModel:
-    """The model with the adapter in `folder`, to train further. `tokens` is the tokenizer's length."""
+def add_saved_adapter(
+    model: PreTrainedModel, folder: Path, token_ids: Sequence[int], tokenizer: PreTrainedTokenizerBase
+) -> PeftModel:
+    """The model with the adapter in `folder`, to train further."""
     config, weights = read_adapter_config(Repo(str(folder))), load_peft_weights(str(folder), device="cpu")
     if not isinstance(config, LoraConfig) or config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
         raise _cannot_continue(folder, "it is not LoRA on an unchanged base model")
@@ -55,8 +58,15 @@ def add_saved_adapter(model: PreTrainedModel, folder: Path, token_ids: Sequence[
         raise _cannot_continue(folder, "it replaces the base model's embeddings")
     rows = config.trainable_token_indices or []
     trained = {row for each in (rows.values() if isinstance(rows, dict) else [rows]) for row in each}
-    if any(row >= tokens for row in trained) or not (config.modules_to_save or trained.issuperset(token_ids)):
-        raise InputError(f"{folder} was trained with other tokens. Give the --add_tokens that it had, and no others.")
+    trains_tables = saved_vocab_size(model, weights) is not None
+    if (
+        any(row >= len(tokenizer) for row in trained)
+        or not (trains_tables or trained.issuperset(token_ids))
+        or ((trained or trains_tables) and not _has_tokens_of(folder, tokenizer))
+    ):
+        raise InputError(
+            f"{folder} was trained with other tokens. Give the --add_tokens that it had, in that order, and no others."
+        )
     config.inference_mode, config.task_type, config.base_model_name_or_path = False, "CAUSAL_LM", None
     config.revision = None
     try:
@@ -97,6 +107,17 @@ def describe_trained_weights(model: Model) -> str:
         count = max(map(len, rows.values())) if isinstance(rows, dict) else len(rows)
         parts.append(f"the embeddings of {count} token{'s' if count > 1 else ''}")
     return f"Adapter: {kind}, {'; '.join(parts)}. {trained:,} of {total:,} weights train ({trained / total:.2%})."
+
+
+def _has_tokens_of(folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether the tokens that were added to the folder's tokenizer, if it has one, have the same ids in this one."""
+    if not (file := folder / "tokenizer.json").exists():
+        return True
+    try:
+        added = {token["content"]: token["id"] for token in json.loads(file.read_bytes())["added_tokens"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} cannot be read ({one_line(error):.200}). Restore it.") from None
+    return added.items() <= tokenizer.get_vocab().items()
 
 
 def _inject(model: PreTrainedModel, config: LoraConfig) -> PeftModel:

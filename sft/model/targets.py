@@ -13,7 +13,7 @@ from sft.errors import InputError, suggestion
 from sft.settings.adapter import ALL_LINEAR, AdapterSettings
 
 _NOT_ADAPTED = {"llama4": ["router"], "llama4_text": ["router"], "nemotron_h": ["out_proj"]}
-"""By model type. Llama 4's router returns two tensors, and Mamba's kernels bypass the output layer's `forward`."""
+"""By model type, what `all-linear` would fail on. Llama 4's router returns two tensors."""
 _ROUTER = re.compile(r"\.(router(\..*)?|gate|shared_expert_gate)$")
 _LAYER = re.compile(r".*?\.\d+\.")
 _UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
@@ -38,7 +38,7 @@ def choose_targets(model: PreTrainedModel, settings: AdapterSettings, token_ids:
 
     inside_saved = tuple(f"{name}." for name in saved)
     layers = [name for name in linear_layers(model) if name.rpartition(".")[2] not in (excluded or ())]
-    layers = [name for name in layers if not f"{name}.".startswith(inside_saved)]
+    layers = [name for name in layers if not f"{name}.".startswith(inside_saved) and not _is_mamba_output(model, name)]
     experts = [name for name in expert_weights(model) if not name.startswith(inside_saved)]
     if settings.lora_target_modules:
         chosen = _named(settings.lora_target_modules, layers, experts)
@@ -77,6 +77,12 @@ def expert_weights(model: PreTrainedModel) -> list[str]:
 def short_names(names: Iterable[str]) -> list[str]:
     """As a user would name them."""
     return sorted({".".join(name.split(".")[-2 if ".experts." in f".{name}" else -1 :]) for name in names})
+
+
+def _is_mamba_output(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's kernels read that layer's weight and bypass its `forward`, so an adapter on it would never train."""
+    parent, _, layer = name.rpartition(".")
+    return layer == "out_proj" and all(hasattr(model.get_submodule(parent), part) for part in ("A_log", "D"))
 
 
 def _named(targets: Sequence[str], layers: Sequence[str], experts: Sequence[str]) -> set[str]:

@@ -70,7 +70,7 @@ def _download(name: str) -> Path:
     if name.startswith((".", "/")) or Path(name).exists():
         raise InputError(f"--adapter {name} is not a folder. Name an adapter's folder, a run or a Hub id.")
     try:
-        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, *WEIGHT_FILES]))
+        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, *WEIGHT_FILES, "tokenizer.json"]))
     except (OSError, ValueError) as error:
         raise InputError(
             f"--adapter {name} is no folder, and the Hub does not give it ({one_line(error):.200}). Check the name."

@@ -69,6 +69,17 @@ def test_experts_take_neither_dora_nor_dropout_and_the_remedy_works(flags):
     assert len(changed("qwen3_moe", learned("qwen3_moe", lora_target_modules="q_proj,k_proj", **flags))) == 4
 
 
+@pytest.mark.parametrize(("family", "adapted"), [("granite_hybrid", False), ("nemotron_h", False), ("qwen3_5", True)])
+def test_an_output_layer_that_mambas_kernels_bypass_gets_no_adapter(family, adapted):
+    assert any("out_proj" in name for name in changed(family, learned(family))) == adapted
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_experts_adapters_are_nested_as_vllm_reads_them(family):
+    experts = next(module for name, module in learned(family).named_modules() if name.endswith(".experts"))
+    assert (experts.parameter_name, experts.base_layer.parameter_name) == ("down_proj", "gate_up_proj")
+
+
 def test_qlora_on_experts_is_only_resumed():
     model = learned("gpt_oss", lora_target_modules="all-linear")
     check_qlora_has_no_experts(model, resumes=True)

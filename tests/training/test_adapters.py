@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from sft import cli
 from sft.errors import InputError
 from sft.model.info import load_model_info
-from sft.model.load import load_model
+from sft.model.load import load_model, make_trainable
 from sft.run.adapter import pin_adapter, resolve_adapter
 from sft.run.folder import RunFolder
 from sft.settings import ModelSettings, Settings, resolve
@@ -75,7 +75,9 @@ def prepared(steady_model, tmp_path):
     ids=lambda value: " ".join(value) if isinstance(value, dict) else "",
 )
 @pytest.mark.parametrize("tied", [True, pytest.param(False, marks=slow)])
-def test_peft_gives_the_export_the_logits_of_best(job, steady_model, untied_model, tmp_path, flags, slow_step, tied):
+def test_peft_gives_the_export_the_logits_of_best(
+    job, steady_model, untied_model, tmp_path, caplog, flags, slow_step, tied
+):
     model = steady_model if tied else untied_model
     run = job(last_step_wins(), model=model, engine="transformers", **SHORT | flags)["output_dir"]
     assert slow_step in log_of(run) if slow_step else "TRL's own" not in log_of(run)
@@ -90,6 +92,7 @@ def test_peft_gives_the_export_the_logits_of_best(job, steady_model, untied_mode
         assert AutoTokenizer.from_pretrained(run / "best").encode("colour of") == [len(head)]
 
     assert export(run, tmp_path / "adapter") == 0
+    assert ("vLLM cannot serve" in caplog.text) == ("lora_dropout" not in flags)
     options = {}
     if "qlora" in flags:
         nf4 = json.loads((tmp_path / "adapter/base_quantization_config.json").read_text())
@@ -144,6 +147,18 @@ def test_an_adapter_is_trained_further_and_its_run_needs_the_first_no_more(job, 
     assert export(run, tmp_path / "adapter", "--evaluate", "--engine", "transformers", "--score", "exact") == 0
     by_peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     torch.testing.assert_close(logits(by_peft), logits(loaded(run)), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("saved", [[], "norm"])
+def test_an_adapter_is_trained_further_only_with_its_tokens_in_their_order(prepared, tmp_path, saved):
+    first = prepared(lora=2, add_tokens="<a>,<b>", lora_modules_to_save=saved)
+    model = make_trainable(load_model(first.info, torch.float32, False), first.info, first.inputs.settings)
+    for part in (model, first.info.tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
+    assert prepared(adapter=tmp_path / "adapter", add_tokens="<a>,<b>").inputs.settings.lora == 2
+    for wrong in ("<b>,<a>", "<a>,<c>", "<a>,<b>,<c>"):
+        with pytest.raises(InputError, match="trained with other tokens"):
+            prepared(adapter=tmp_path / "adapter", add_tokens=wrong)
 
 
 def test_a_run_of_the_first_release_keeps_its_targets_and_takes_no_new_option(tmp_path, monkeypatch, capsys):
