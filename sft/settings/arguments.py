@@ -15,6 +15,7 @@ from sft.settings.export import ExportSettings
 from sft.settings.inference import ChatSettings, GenerateSettings, ServeSettings
 from sft.settings.parsing import flag_name
 from sft.settings.slurm import JOBS, SlurmSettings
+from sft.settings.sweep import SweepSettings
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Command:
 
 COMMANDS = {
     "train": Command("Fine-tune, score as it goes, keep the best. Run it again to resume.", Settings),
+    "sweep": Command("Train every combination of --vary, and rank them. Run it again to resume.", SweepSettings),
     "inspect": Command("Show what train would do with these flags, without loading weights.", InspectSettings),
     "eval": Command("Score a model, adapter or checkpoint, or fill in a run's missing scores.", EvalSettings, "run"),
     "score": Command("Score saved answers again, with no model.", ScoreSettings, "file"),

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,18 @@ from sft.data.vision import build_image_inputs
 from sft.distributed.context import Distributed
 from sft.engine.factory import open_engine
 from sft.engine.types import Engine
+from sft.evaluation.best import write_best
 from sft.evaluation.schedule import EvalSchedule
+from sft.log import log_to_file
 from sft.model.footprint import COMPENSATED
 from sft.model.load import load_model, make_trainable
 from sft.model.lora import has_adapter, set_adapter_base
 from sft.model.new_adapter import describe_trained_weights
 from sft.model.save import save_config_and_tokenizer
+from sft.run.report.page import refresh_status
 from sft.run.rescore import rescore_run
 from sft.run.resume import find_resume_step
+from sft.sampling.baseline import BaselineCache, CachedBaselineSampler
 from sft.sampling.factory import engine_spec, make_sampler
 from sft.sampling.fixed_memory import move_to_fixed_memory
 from sft.sampling.host_memory import PinnedPool
@@ -58,26 +62,56 @@ def open_job_engine(job: TrainJob, shared_dir: Path, log_dir: Path, dist: Distri
         yield engine
 
 
-def train(job: TrainJob, engine: Engine | None, dist: Distributed) -> None:
+def train(
+    job: TrainJob,
+    engine: Engine | None,
+    dist: Distributed,
+    baselines: BaselineCache | None = None,
+    writes_best: bool = True,
+) -> None:
     """Call inside `own_run`. A colocated engine is left asleep, so that another job can use it."""
     run, policy = job.inputs.run, policy_for(job.inputs.settings)
     if step := dist.broadcast(lambda: find_resume_step(run, policy)):
         logger.info("Resuming from step %d.", step)
     dist.broadcast(lambda: rescore_run(run, job.inputs.scorer, policy))
-    build_trainer(job, engine, dist).train(run.checkpoint(step) if step else None)
+    trainer = build_trainer(job, engine, dist, None if step else baselines)
+    trainer.train(run.checkpoint(step) if step else None, writes_best=writes_best)
 
 
-def build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Trainer:
+def finish_best_step(job: TrainJob, engine: Engine | None, dist: Distributed) -> None:
+    """Score the test set and write `best/`, for a run that was trained without one or both.
+
+    The run stays `finished` if this is interrupted, because it may no longer have a checkpoint to resume from.
+    """
+    run = job.inputs.run
+    with ExitStack() as stack:
+        if dist.is_main:
+            stack.enter_context(run.lock())
+            stack.enter_context(log_to_file(run.logs / "train.log"))
+        trainer = build_trainer(job, engine, dist)
+        schedule = trainer.components.schedule
+        with schedule.running():
+            schedule.score_test_set(loaded_step=None)
+        if not dist.broadcast(run.has_best):
+            steps = dist.broadcast(run.checkpoints)
+            write_best(trainer.model, job.eval_set.renderer, run, schedule.policy, steps, dist)
+        if dist.is_main:
+            refresh_status(run)
+
+
+def build_trainer(
+    job: TrainJob, engine: Engine | None, dist: Distributed, baselines: BaselineCache | None = None
+) -> Trainer:
     try:
-        return _build_trainer(job, engine, dist)
+        return _build_trainer(job, engine, dist, baselines)
     except CannotPack as error:
         job = job.without_packing(str(error))
     logger.warning("Going on with TRL's own step, which is slower.")
     gc.collect()  # TRL has changed the model, so it is loaded again.
-    return _build_trainer(job, engine, dist)
+    return _build_trainer(job, engine, dist, baselines)
 
 
-def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> Trainer:
+def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, baselines: BaselineCache | None) -> Trainer:
     """The order matters on a GPU: until a colocated vLLM sleeps, it takes room, and it asserts on what is free."""
     settings, plan = job.inputs.settings, job.plan
     for line in job.describe_mix():
@@ -116,7 +150,7 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> T
         eval_dataset=job.training.dataset.take(1),  # Trainer insists on one. It is never used.
         processing_class=job.info.tokenizer,
         optimizer_cls_and_kwargs=optimizer_for_trainer(job.optimizer, job.args),
-        build=partial(_build_components, job, engine, pinned, dist),
+        build=partial(_build_components, job, engine, baselines, pinned, dist),
         dist=dist,
         sharded=plan.sharded,
     )
@@ -126,7 +160,12 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed) -> T
 
 
 def _build_components(
-    job: TrainJob, engine: Engine | None, pinned: PinnedPool, dist: Distributed, trainer: Trainer
+    job: TrainJob,
+    engine: Engine | None,
+    baselines: BaselineCache | None,
+    pinned: PinnedPool,
+    dist: Distributed,
+    trainer: Trainer,
 ) -> Components:
     model, plan, renderer = trainer.model, job.plan, job.eval_set.renderer
     run, policy, objective = job.inputs.run, policy_for(job.inputs.settings), SftObjective()
@@ -135,6 +174,8 @@ def _build_components(
         move_to_fixed_memory(model, adapters=plan.swap.offload_before_sync)
     offloader = Offloader(model.device, step.fixed_memory, pinned)
     sampler = make_sampler(engine, model, renderer, plan.swap, offloader, lambda: trainer.optimizer, dist)
+    if baselines:
+        sampler = CachedBaselineSampler(sampler, baselines)
     return Components(
         step=step,
         checkpointer=Checkpointer(run, model, renderer, policy, dist, plan.saves_in_background, pinned),

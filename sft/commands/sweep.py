@@ -1,0 +1,31 @@
+"""`sft sweep`."""
+
+from sft.distributed.context import Distributed, under_torchrun
+from sft.errors import InputError
+from sft.export.hub.push import prepare_push, push
+from sft.log import log_to_stderr
+from sft.settings.sweep import SweepSettings
+from sft.sweep.folder import SweepFolder
+from sft.sweep.grid import expand_grid
+from sft.sweep.inputs import load_trial_inputs
+
+
+def run(settings: SweepSettings) -> int:
+    """The cheap checks come first, before torch is imported."""
+    if under_torchrun():
+        raise InputError("A sweep starts each trial's ranks itself. Run it without torchrun, and give --gpus.")
+    with log_to_stderr():
+        folder = SweepFolder(settings.run_path)
+        folder.check_usable()
+        trials = folder.place(expand_grid(settings))
+        inputs = load_trial_inputs(trials, Distributed())
+        prepare_push(settings)
+
+        from sft.sweep.sweep import run_sweep
+
+        summary = run_sweep(folder, trials, inputs)
+    print(summary.text())
+    if summary.winner and summary.winner_summary:
+        with log_to_stderr():
+            push(summary.winner.settings, summary.winner_summary)
+    return summary.exit_status

@@ -1,0 +1,1 @@
+"""A grid of training runs that share an engine, and their ranking."""

@@ -1,0 +1,90 @@
+"""Planning every trial before the first one starts, and choosing which trials share an engine."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sft.distributed.context import Distributed
+from sft.engine.flags import EngineSize
+from sft.engine.launch.choice import choose_launcher
+from sft.errors import InputError
+from sft.model.info import ModelInfo, load_model_info
+from sft.model.weights import tied_copies
+from sft.settings import ModelSettings
+from sft.sweep.inputs import naming, pinned_model, tokens_key
+from sft.training.inputs import RunInputs
+from sft.training.prepare import RenderedSplits, TrainJob, plan_job, render_splits
+
+
+def plan_trials(all_inputs: Sequence[RunInputs], dist: Distributed) -> list[TrainJob]:
+    """Call it before an engine starts, since each plan measures the GPU's free memory."""
+    launcher = choose_launcher(all_inputs[0].settings)
+    shared: dict[str, tuple[ModelInfo, RenderedSplits]] = {}
+    jobs: list[TrainJob] = []
+    for inputs in all_inputs:
+        with naming(inputs.run.path.name):
+            if (key := tokens_key(inputs.settings)) not in shared:
+                shared[key] = _load_and_render(inputs, dist)
+            info, rendered = shared[key]
+            inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": info.revision}))
+            dist.broadcast(inputs.check_same_run)
+            jobs.append(plan_job(inputs, info, rendered, launcher, dist))
+        _check_same_rows(jobs[0], jobs[-1])
+    return jobs
+
+
+def group_by_engine(jobs: Sequence[TrainJob]) -> list[list[TrainJob]]:
+    """The jobs of a group have plans for the very same engine: the largest that all of them leave room for."""
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[_engine_key(job)].append(job)
+    return list(map(_with_smallest_engine, groups.values()))
+
+
+def _load_and_render(inputs: RunInputs, dist: Distributed) -> tuple[ModelInfo, RenderedSplits]:
+    settings = inputs.settings
+    info = load_model_info(settings, dist.broadcast(lambda: pinned_model(settings))).with_tokens(settings.add_tokens)
+    with dist.main_process_first():
+        rendered = render_splits(settings, info, inputs.splits)
+        rendered.bad_rows.apply_policy(settings.bad_rows)
+    return info, rendered
+
+
+def _check_same_rows(first: TrainJob, job: TrainJob) -> None:
+    if _scored_rows(first) != _scored_rows(job):
+        raise InputError(
+            f"The trials {first.inputs.run.path.name} and {job.inputs.run.path.name} would be scored on different "
+            "rows. Name the rows with --eval_dataset, and leave out any that only some trials would drop."
+        )
+
+
+def _scored_rows(job: TrainJob) -> list[object]:
+    """Without the system prompt, which may be varied."""
+    rows = [row for eval_set in (job.eval_set, job.test_set) if eval_set for row in eval_set.rows]
+    return [(row.set, row.id, row.turns[1:] if row.has_default_system else row.turns) for row in rows]
+
+
+def _engine_key(job: TrainJob) -> tuple[object, ...]:
+    """What the engine starts from and with, apart from the sizes that only make it faster."""
+    settings, swap = job.inputs.settings, job.plan.swap
+    model = settings.model_dump(mode="json", include={*ModelSettings.model_fields, "add_tokens"})
+    files = json.dumps(model, sort_keys=True), bool(tied_copies(job.meta_model))
+    if swap is None:
+        return files, tuple(job.workloads)
+    size = replace(swap.engine, kv_cache_bytes=0, max_num_seqs=0, gpu_memory_utilization=None)
+    return files, size, swap.mode == "cold"
+
+
+def _with_smallest_engine(jobs: list[TrainJob]) -> list[TrainJob]:
+    sizes = [job.plan.swap.engine for job in jobs if job.plan.swap]
+    if not sizes:
+        return jobs
+    smallest = min(sizes, key=lambda size: size.kv_cache_bytes)
+    smallest = replace(smallest, max_num_seqs=min(size.max_num_seqs for size in sizes))
+    return [_with_engine_size(job, smallest) for job in jobs]
+
+
+def _with_engine_size(job: TrainJob, size: EngineSize) -> TrainJob:
+    assert job.plan.swap
+    return replace(job, plan=replace(job.plan, swap=replace(job.plan.swap, engine=size)))

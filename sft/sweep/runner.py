@@ -1,0 +1,115 @@
+"""Running trials one after another, on an engine that stays. Run as a module, it is one rank of `--gpus`."""
+
+import gc
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from sft.distributed.context import Distributed
+from sft.distributed.launch import launch_ranks, run_rank
+from sft.doctor.checks import check_before_training, disk_needed
+from sft.engine.types import Engine
+from sft.errors import Diverged, OutOfMemory
+from sft.log import log_to_stderr
+from sft.run.folder import RunFolder
+from sft.sampling.baseline import BaselineCache
+from sft.settings import Settings
+from sft.sweep.disk import writes_best
+from sft.sweep.folder import is_trained
+from sft.sweep.grid import Trial
+from sft.sweep.inputs import load_trial_inputs
+from sft.sweep.jobs import plan_trials
+from sft.training.inputs import own_run
+from sft.training.optimizer import reset_bitsandbytes_overrides
+from sft.training.prepare import TrainJob
+from sft.training.train import finish_best_step, open_job_engine, train
+
+
+class SharedEngineRunner:
+    """One engine runs at a time. It is replaced when a job of another group comes."""
+
+    def __init__(self, groups: Sequence[Sequence[TrainJob]], workspace: RunFolder, dist: Distributed) -> None:
+        self._group_of = {job.inputs.run.path: number for number, group in enumerate(groups) for job in group}
+        self._workspace, self._dist = workspace, dist
+        self._stack = ExitStack()
+        self._group: int | None = None
+        self._engine: Engine | None = None
+        self._baselines: BaselineCache | None = None
+
+    def train(self, job: TrainJob) -> None:
+        """Without the test set, which is the winner's."""
+        engine = self._engine_for(job)
+        try:
+            with own_run(job.inputs, disk_needed(job), self._dist):
+                train(replace(job, test_set=None), engine, self._dist, self._baselines, writes_best(job))
+        except (Diverged, OutOfMemory):
+            if engine and job.plan.remote:  # It may still be answering for this trial.
+                engine.stop()
+            raise
+
+    def finish(self, job: TrainJob) -> None:
+        """Give the winner its test score and its best/."""
+        needs_answers = job.test_set and self._dist.broadcast(job.inputs.run.why_untested)
+        finish_best_step(job, self._engine_for(job) if needs_answers else None, self._dist)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _engine_for(self, job: TrainJob) -> Engine | None:
+        _release_last_trial()
+        if (group := self._group_of[job.inputs.run.path]) != self._group:
+            self.close()
+            opened = open_job_engine(job, self._workspace.shared_dir, self._workspace.logs, self._dist)
+            self._engine, self._group = self._stack.enter_context(opened), group
+            self._baselines = BaselineCache() if self._dist.world_size == 1 else None
+        return self._engine
+
+
+class RanksRunner:
+    """For `--gpus`. One rank's failure ends all ranks, so each trial gets new ranks and an engine of its own."""
+
+    def train(self, job: TrainJob) -> None:
+        launch_ranks("sft.sweep.runner", job.inputs.settings)
+
+    finish = train
+    """A rank sees from the run folder which of the two is due."""
+
+    def close(self) -> None:
+        pass
+
+
+def check_machine(groups: Sequence[Sequence[TrainJob]], workspace: RunFolder) -> None:
+    """Some checks start a process, so of similar jobs only the largest is checked."""
+    for group in groups:
+        by_size = sorted(group, key=lambda job: job.footprint.training_state)
+        for job in {(job.optimizer, bool(job.inputs.settings.qlora)): job for job in by_size}.values():
+            check_before_training(replace(job, inputs=replace(job.inputs, run=workspace)), job.inputs.settings.gpus)
+
+
+def _release_last_trial() -> None:
+    """Its plan is no longer in force, and the next one counts on the memory that it held."""
+    reset_bitsandbytes_overrides()  # They refer to the model's embeddings.
+    if (wandb := sys.modules.get("wandb")) and wandb.run:  # Trainer would log the next trial to the same run.
+        wandb.finish()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+
+
+def _run_on_rank(settings: Settings, dist: Distributed) -> None:
+    with log_to_stderr(), ExitStack() as stack:
+        (job,) = plan_trials(load_trial_inputs([Trial({}, settings)], dist), dist)
+        runner = SharedEngineRunner([[job]], job.inputs.run, dist)
+        stack.callback(runner.close)
+        if dist.broadcast(lambda: is_trained(job.inputs.run)):
+            runner.finish(job)
+        else:
+            runner.train(job)
+
+
+if __name__ == "__main__":
+    run_rank(_run_on_rank)
