@@ -62,8 +62,8 @@ def expand_grid(sweep: SweepSettings) -> list[Trial]:
 
 
 def name_of(values: dict[str, Any]) -> str:
-    """Such as `learning_rate=0.0001,lora=8`. It is safe as a file name, and differs whenever the values do."""
-    name = ",".join(f"{_label(key, _MAX_NAME_LENGTH)}={_label(value)}" for key, value in sorted(values.items()))
+    """Such as `learning_rate=0.0001_lora=8`. It is safe as a file name, and differs whenever the values do."""
+    name = "_".join(f"{_label(key, _MAX_NAME_LENGTH)}={_label(value)}" for key, value in sorted(values.items()))
     return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:_MAX_NAME_LENGTH]}-{_digest(values)}"
 
 

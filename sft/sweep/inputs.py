@@ -34,7 +34,8 @@ def load_trial_inputs(trials: Sequence[Trial], dist: Distributed) -> list[RunInp
             dist.broadcast(trial.run.check_usable)
             settings = resolve_adapter(inherit_system_prompt(trial.settings))
             if (key := tokens_key(settings)) not in loaded:
-                loaded[key] = load_inputs(trial.settings, dist, pinned=pinned)
+                without_ranks = trial.settings.model_copy(update={"gpus": 1})  # They are started for each trial.
+                loaded[key] = load_inputs(without_ranks, dist, pinned=pinned)
                 pinned = loaded[key].revisions
             inputs = replace(loaded[key], settings=settings, run=trial.run)
             dist.broadcast(inputs.check_same_run)

@@ -17,10 +17,10 @@ def grid(vary, **flags):
 def test_every_combination_is_a_trial_in_a_folder_that_names_it():
     trials = grid('{"lora": [8, 32], "learning-rate": [1e-4, "3e-4"]}', batch_size=2)
     assert [trial.name for trial in trials] == [
-        "learning_rate=0.0001,lora=8",
-        "learning_rate=0.0003,lora=8",
-        "learning_rate=0.0001,lora=32",
-        "learning_rate=0.0003,lora=32",
+        "learning_rate=0.0001_lora=8",
+        "learning_rate=0.0003_lora=8",
+        "learning_rate=0.0001_lora=32",
+        "learning_rate=0.0003_lora=32",
     ]
     last = trials[-1]
     assert last.values == {"lora": 32, "learning_rate": 3e-4}

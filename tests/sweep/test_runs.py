@@ -98,7 +98,7 @@ def test_a_wider_grid_trains_only_what_is_new(sweep, steps):
     sweep(RATES, lora=4)
     assert not steps.taken
     trials = sweep(RATES | {"lora": [4, 8]})
-    assert set(steps.taken) == {"learning_rate=1e-05,lora=8", "learning_rate=0.01,lora=8"}
+    assert set(steps.taken) == {"learning_rate=1e-05_lora=8", "learning_rate=0.01_lora=8"}
     assert len(trials) == len(sweep.files("*=*")) == 4
 
 
