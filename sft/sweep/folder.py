@@ -19,6 +19,7 @@ from sft.settings import Settings
 from sft.settings.base import flags_where
 from sft.settings.paths import same_value
 from sft.sweep.grid import Trial
+from sft.training.inputs import policy_for
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class TrialResult:
     score: float | None = None
     """The metric at the best step. Only a finished trial has one."""
     best_step: int | None = None
+    failed_guards: Sequence[str] = ()
+    """The guard sets on which even the best step is worse than step 0."""
     error: str | None = None
 
 
@@ -98,10 +101,13 @@ class SweepFolder:
 
 
 def read_results(trials: Sequence[Trial]) -> list[TrialResult]:
-    """Best first. Of equal scores the first by name leads, as in the report's ranking."""
-    sign = 1 if trials[0].settings.lower_is_better else -1
-    results = map(_read_result, trials)
-    return sorted(results, key=lambda result: (result.score is None, sign * (result.score or 0), result.folder))
+    """Best first. As among steps, a trial that passes the guards is above any that does not. A tie goes by name."""
+    sign = 1 if policy_for(trials[0].settings).lower_is_better else -1
+
+    def order(result: TrialResult) -> tuple[bool, bool, float, str]:
+        return result.score is None, bool(result.failed_guards), sign * (result.score or 0), result.folder
+
+    return sorted(map(_read_result, trials), key=order)
 
 
 def is_trained(run: RunFolder) -> bool:
@@ -138,9 +144,10 @@ def _read_result(trial: Trial) -> TrialResult:
     run, record = trial.run, trial.run.read_record()
     if failure := _read_failure(run):
         return TrialResult(trial.name, trial.values, **failure)
-    policy = policy_of(run)
-    if record and record.status == "finished" and (best := policy.best_score(run.scores())):
-        return TrialResult(trial.name, trial.values, record.status, best.metrics[policy.metric], best.step)
+    policy, scores = policy_of(run), run.scores()
+    if record and record.status == "finished" and (best := policy.best_score(scores)):
+        guards = policy.failed_guards(scores).get(best.step, [])
+        return TrialResult(trial.name, trial.values, record.status, best.metrics[policy.metric], best.step, guards)
     return TrialResult(trial.name, trial.values, record.status if record else "waiting")
 
 

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from sft.distributed.context import Distributed
 from sft.engine.flags import EngineSize
-from sft.engine.launch.choice import choose_launcher
+from sft.engine.launch.server import Launcher
 from sft.errors import InputError
+from sft.evaluation.eval_set import choose_eval_launcher
 from sft.model.info import ModelInfo, load_model_info
 from sft.model.weights import tied_copies
 from sft.settings import ModelSettings
+from sft.settings.blocks import DECODING_KEYS
 from sft.sweep.inputs import naming, pinned_model, tokens_key
 from sft.training.inputs import RunInputs
 from sft.training.prepare import RenderedSplits, TrainJob, plan_job, render_splits
@@ -19,18 +21,17 @@ from sft.training.prepare import RenderedSplits, TrainJob, plan_job, render_spli
 
 def plan_trials(all_inputs: Sequence[RunInputs], dist: Distributed) -> list[TrainJob]:
     """Call it before an engine starts, since each plan measures the GPU's free memory."""
-    launcher = choose_launcher(all_inputs[0].settings)
-    shared: dict[str, tuple[ModelInfo, RenderedSplits]] = {}
+    shared: dict[str, tuple[ModelInfo, RenderedSplits, Launcher | None]] = {}
     jobs: list[TrainJob] = []
     for inputs in all_inputs:
         with naming(inputs.run.path.name):
             if (key := tokens_key(inputs.settings)) not in shared:
                 shared[key] = _load_and_render(inputs, dist)
-            info, rendered = shared[key]
+            info, rendered, launcher = shared[key]
             inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": info.revision}))
             dist.broadcast(inputs.check_same_run)
             jobs.append(plan_job(inputs, info, rendered, launcher, dist))
-        _check_same_rows(jobs[0], jobs[-1])
+        _check_scored_alike(jobs[0], jobs[-1])
     return jobs
 
 
@@ -42,21 +43,29 @@ def group_by_engine(jobs: Sequence[TrainJob]) -> list[list[TrainJob]]:
     return list(map(_with_smallest_engine, groups.values()))
 
 
-def _load_and_render(inputs: RunInputs, dist: Distributed) -> tuple[ModelInfo, RenderedSplits]:
+def _load_and_render(inputs: RunInputs, dist: Distributed) -> tuple[ModelInfo, RenderedSplits, Launcher | None]:
     settings = inputs.settings
     info = load_model_info(settings, dist.broadcast(lambda: pinned_model(settings))).with_tokens(settings.add_tokens)
+    launcher = choose_eval_launcher(settings)
     with dist.main_process_first():
         rendered = render_splits(settings, info, inputs.splits)
         rendered.bad_rows.apply_policy(settings.bad_rows)
-    return info, rendered
+    return info, rendered, launcher
 
 
-def _check_same_rows(first: TrainJob, job: TrainJob) -> None:
+def _check_scored_alike(first: TrainJob, job: TrainJob) -> None:
+    both = f"The trials {first.inputs.run.path.name} and {job.inputs.run.path.name}"
     if _scored_rows(first) != _scored_rows(job):
         raise InputError(
-            f"The trials {first.inputs.run.path.name} and {job.inputs.run.path.name} would be scored on different "
-            "rows. Name the rows with --eval_dataset, and leave out any that only some trials would drop."
+            f"{both} would be scored on different rows. Name the rows with --eval_dataset, and leave out any that "
+            "only some trials would drop."
         )
+    if _scoring(first) != _scoring(job):
+        raise InputError(f"{both} would be scored in different ways. Give a set's scorer and guard once, for all.")
+
+
+def _scoring(job: TrainJob) -> list[object]:
+    return [one.settings.model_dump(exclude=set(DECODING_KEYS)) for one in job.eval_set.sets]
 
 
 def _scored_rows(job: TrainJob) -> list[object]:

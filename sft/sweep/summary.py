@@ -16,6 +16,7 @@ from sft.run.report.runs import RunView
 from sft.run.summary import RunSummary
 from sft.sweep.folder import SweepFolder, TrialResult, read_results
 from sft.sweep.grid import SEED_KEYS, Trial, name_of
+from sft.training.inputs import policy_for
 
 
 def find_winner(trials: Sequence[Trial], results: Sequence[TrialResult]) -> Trial | None:
@@ -42,7 +43,7 @@ class SweepSummary:
             for result in self._results
             if not result.error and any(score.status != "scored" for score in runs[result.folder].scores())
         ]
-        self.ranking = self._rank(trials[0].settings.lower_is_better)
+        self.ranking = self._rank(policy_for(trials[0].settings).lower_is_better)
 
     @property
     def exit_status(self) -> int:
@@ -67,17 +68,27 @@ class SweepSummary:
 
     def _rank(self, lower_is_better: bool) -> Ranking:
         """The winner was picked from every step of every trial, so each test allows for that many."""
-        runs = [
-            view.result() if result.score is not None else replace(view.result(), best=None, best_step=None)
-            for view, result in zip(self._views, self._results, strict=True)
-        ]
-        num_steps = sum(run.num_steps for run in runs if run.best)
-        ranking = rank_runs([replace(run, num_steps=num_steps) for run in runs])
+        guarded = [] if self._results[0].failed_guards else [one for one in self._results if one.failed_guards]
+        names = {one.folder for one in self._results if one.score is not None and one not in guarded}
+        runs = [view.result() for view in self._views]
+        num_steps = sum(run.num_steps for run in runs if run.name in names)
+        ranking = rank_runs(
+            [
+                replace(run, num_steps=num_steps) if run.name in names else replace(run, best=None, best_step=None)
+                for run in runs
+            ]
+        )
         return replace(
             ranking,
-            verdicts=[*ranking.verdicts, *compare_seeds(self._results, lower_is_better)],
+            verdicts=[*ranking.verdicts, *map(_guard_verdict, guarded), *compare_seeds(self._results, lower_is_better)],
             untested=[result.folder for result in self._results[1:]],
         )
+
+
+def _guard_verdict(result: TrialResult) -> Comparison:
+    guards = ", ".join(result.failed_guards)
+    evidence = f"It scores {result.score:.4f}, but each of its steps fails a guard. The best is worse on {guards}."
+    return Comparison("worse", f"{result.folder} is not ranked.", evidence)
 
 
 def compare_seeds(results: Sequence[TrialResult], lower_is_better: bool) -> list[Comparison]:

@@ -86,6 +86,23 @@ def test_other_prompts_and_other_models_get_their_own_baselines(sweep, steady_mo
     assert fake_engine.calls.count("kv_cache") == 4 * 3
 
 
+def test_the_weights_of_a_mix_can_be_varied_and_its_scorers_cannot(sweep, job, tmp_path):
+    (tmp_path / "other.json").write_text(sweep.flags["dataset"].read_text().replace("colour", "ping"))
+    mix = [{"path": str(sweep.flags["dataset"]), "weight": 1}, {"path": str(tmp_path / "other.json"), "weight": 1}]
+    sweep({"dataset.0.score": ["exact", "f1"]}, status=2, dataset=json.dumps(mix))
+    assert "would be scored in different ways" in sweep.err
+    sweep({"dataset.0.weight": [1, 5]}, dataset=json.dumps(mix))
+    alone = job(dataset=[mix[0] | {"weight": 5}, mix[1]])["output_dir"]
+    assert [same_run(folder, alone) for folder in sorted(sweep.folder.glob("*=*"))] == [False, True]
+
+
+def test_of_plain_text_the_lowest_loss_wins(sweep):
+    del sweep.flags["res_key"]
+    first, second = sweep(RATES, text_key="prompt")
+    assert first["score"] < second["score"]
+    assert sweep.out.splitlines()[1].split()[:2] == ["1", first["folder"]]
+
+
 def test_a_remote_engine_is_shared_too(sweep, job, fake_engine):
     trials = sweep(RATES, engine="process", engine_gpus=1)
     assert (fake_engine.calls.count("start"), sweep.err.count("its answers are used")) == (1, 1)

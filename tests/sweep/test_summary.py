@@ -7,6 +7,7 @@ from sft.run.inherit import policy_of
 from sft.run.ranking import rank_runs
 from sft.run.report.evaluations import RowTable
 from sft.run.report.runs import RunView
+from sft.run.selection import BestCheckpointPolicy
 from sft.settings import resolve
 from sft.settings.sweep import SweepSettings
 from sft.sweep.folder import SweepFolder, record_failure
@@ -73,6 +74,17 @@ def test_a_trial_that_diverged_cannot_win_by_its_earlier_steps(made):
     summary = SweepSummary(folder, trials)
     assert (summary.winner.name, summary.exit_status) == ("lora=2", 0)
     assert [summary.ranking.table[-1][column] for column in (0, 1, 2, -1)] == ["-", "lora=1", "-", "diverged"]
+
+
+@pytest.mark.parametrize(("failing", "order"), [([55], ["lora=2", "lora=1"]), ([55, 30], ["lora=1", "lora=2"])])
+def test_a_trial_that_fails_a_guard_wins_only_if_all_do(made, monkeypatch, failing, order):
+    def failed_guards(policy, scores):
+        return {score.step: ["math"] for score in scores if round(score.metrics["final"] * ROWS) in failing}
+
+    monkeypatch.setattr(BestCheckpointPolicy, "failed_guards", failed_guards)
+    summary = SweepSummary(*made({"lora": [1, 2]}, [55, 30]))
+    assert (summary.winner.name, summary.ranking.order) == (order[0], order)
+    assert ("lora=1 is not ranked." in claims(summary)) == (len(failing) == 1)
 
 
 def test_seeds_show_their_spread(made):
