@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from sft.training.drop_in import SFTTrainerWithVLLMEval
 
 __all__ = ["SFTTrainerWithVLLMEval", "generate", "train_and_evaluate"]
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from sft import __version__
 from sft.errors import (
     DiskError,
     EngineError,
@@ -18,7 +19,7 @@ from sft.errors import (
     raise_terminated,
     suggestion,
 )
-from sft.settings import resolve
+from sft.settings import ModelSettings, resolve
 from sft.settings.arguments import COMMANDS, given_flags
 from sft.settings.base import help_sections
 from sft.settings.slurm import JOBS
@@ -48,6 +49,9 @@ def run(arguments: Sequence[str], work: Callable[[Sequence[str]], int] | None = 
 
 
 def _run_command(arguments: Sequence[str]) -> int:
+    if list(arguments) == ["--version"]:
+        print(f"sft {__version__}")
+        return 0
     name, flags = _split_command(arguments)
     if not arguments or {"-h", "--help"} & set(flags):
         if name == "slurm":  # `sft slurm train --help` shows the flags of train.
@@ -60,6 +64,10 @@ def _run_command(arguments: Sequence[str]) -> int:
         from sft.run.output import check_output  # It loads the scorers, which --help need not wait for.
 
         check_output(output, given, is_report=name == "report")
+    if isinstance(settings, ModelSettings) and name != "doctor":  # It lists what is missing among its checks.
+        from sft.data.missing import check_inputs_exist
+
+        check_inputs_exist(settings)
     return int(import_module(f"sft.commands.{name}").run(settings))
 
 
@@ -86,6 +94,7 @@ def _help(name: str) -> str:
                 text += f" Default: {field.default}."
             lines.append(_entry(COMMANDS[name].usage() if flag == COMMANDS[name].operand else f"--{flag}", text))
     lines += ["", "Other", _entry("--config", "A YAML, JSON or TOML file of these flags. Typed flags win.")]
+    lines.append(_entry("sft --version", "Print the version."))
     return "\n".join(lines)
 
 

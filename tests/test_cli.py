@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ BASE = ["--model", "m", "--dataset", "d.json"]
 
 @pytest.fixture
 def parsed(monkeypatch):
+    monkeypatch.setattr("sft.data.missing.check_inputs_exist", lambda settings: None)
+
     def parse(*words):
         seen = []
         monkeypatch.setattr("sft.commands.train.run", lambda settings: seen.append(settings) or 0)
@@ -32,7 +35,50 @@ def test_help_lists_every_flag_without_importing_torch():
     assert "torch" not in done.stderr
 
 
-@pytest.mark.parametrize("name", ["eval", "score", "report", "generate", "serve", "chat"])
+def test_the_version_is_that_of_the_package(capsys):
+    assert cli.run(["--version"]) == 0
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"sft {project['version']}\n"
+
+
+SLOW_IMPORTS = {"torch", "transformers", "datasets", "numpy", "pyarrow", "openai", "docker"}
+MISTAKES = [
+    "--modl m",
+    "trian",
+    "--model m --dataset absent.csv",
+    "--model m --dataset rows.csv,absent.csv",
+    "--model m --dataset rows.csv --eval_dataset a=absent.csv",
+    "--model m --dataset rows.csv --test_dataset absent.xlsx::May",
+    "--model ./absent --dataset rows.csv",
+    "--model m --dataset rows.csv --chat_template absent.jinja",
+    "--model m --dataset rows.csv --score absent.py:f",
+    "--model m --dataset '[{path: rows.csv, score: absent.py:f}]'",
+    "--config absent.yaml",
+    "sweep --model m --dataset absent.csv --vary '{lora: [8]}'",
+    "sweep --model m --dataset rows.csv --vary '{lorra: [8]}'",
+    "inspect --model m --dataset absent.csv",
+    "eval --model ./absent --dataset rows.csv",
+    "generate --model ./absent --dataset rows.csv --output answers.jsonl",
+    "serve --model ./absent",
+    "serve --model absent.gguf",
+]
+
+
+def test_mistakes_and_help_are_answered_without_the_slow_imports(tmp_path):
+    """Each of these libraries takes from a tenth of a second to several."""
+    (tmp_path / "rows.csv").touch()
+    answered = ["--version", *(f"{name} --help" for name in cli.COMMANDS)]
+    code = (
+        f"import shlex, sys; sys.path.insert(0, {str(ROOT)!r}); from sft.cli import run;"
+        f"statuses = [run(shlex.split(line)) for line in {[*answered, *MISTAKES]!r}];"
+        f"print(statuses, {SLOW_IMPORTS!r} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == f"{[0] * len(answered) + [2] * len(MISTAKES)} set()"
+    assert sum("absent" in line for line in done.stderr.splitlines()) == sum("absent" in line for line in MISTAKES)
+
+
+@pytest.mark.parametrize("name", ["sweep", "eval", "score", "report", "generate", "serve", "chat"])
 def test_each_commands_help_lists_each_of_its_flags_once(name, capsys):
     assert cli.run([name, "--help"]) == 0
     listed = re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)
@@ -104,8 +150,8 @@ def test_switches_ranks_and_pass_through_flags(parsed):
         ([*BASE, "--judge_url", "http://localhost/v1?key=SECRET"], "JUDGE_API_KEY"),
         (["eval"], "sft eval RUN"),
         (["eval", "--model", "m"], "--dataset is required"),
-        (["eval", *BASE, "--output", "."], "not a file"),
-        (["eval", *BASE, "--test_dataset", "t.json"], "as --dataset"),
+        (["eval", "--model", "m", "--dataset", __file__, "--output", "."], "not a file"),
+        (["eval", "--model", "m", "--dataset", __file__, "--test_dataset", __file__], "as --dataset"),
         (["eval", "."], "not a run of sft"),
         (["score"], "sft score FILE"),
         (["score", "a.json", "b.json"], "Unexpected 'b.json'"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from sft.data.readers.sources import is_hub_dataset
+from sft.data.missing import check_inputs_exist
 from sft.errors import InputError
 from sft.files import job_file_of
 from sft.inference.generate import check_output_path
@@ -18,7 +18,6 @@ from sft.settings.blocks import all_blocks
 from sft.settings.export import is_gguf
 from sft.settings.inference import GenerateSettings, ServeSettings
 from sft.settings.paths import named_paths
-from sft.settings.sets import answered_sets
 from sft.settings.slurm import SlurmSettings
 
 JobSettings = Settings | GenerateSettings | ServeSettings
@@ -69,17 +68,6 @@ class Job:
         return []
 
     @property
-    def scorer_sources(self) -> list[str]:
-        """The files and modules that `--score` names."""
-        if isinstance(self.settings, Settings):
-            return [
-                spec.rpartition(":")[0]
-                for own in [self.settings, *answered_sets(self.settings)]
-                for spec in own.scorers
-            ]
-        return []
-
-    @property
     def push_to_hub(self) -> str | None:
         return self.settings.push_to_hub if isinstance(self.settings, Settings) else None
 
@@ -107,7 +95,7 @@ def prepare_job(slurm: SlurmSettings) -> Job:
     _check_output(job)
     # A job that this one depends on may still write the inputs.
     if not any(option.startswith(("--dependency", "-d")) for option in slurm.sbatch):
-        _check_inputs_exist(job)
+        check_inputs_exist(job.settings)
     return job
 
 
@@ -126,18 +114,3 @@ def _check_output(job: Job) -> None:
         check_output(settings.output, job.flags)
     elif not (api_key() or is_loopback(settings.host)):
         raise InputError(f"The whole cluster could reach this server. Put a key in {API_KEY}.")
-
-
-def _check_inputs_exist(job: Job) -> None:
-    model = job.settings.model
-    names = [job.settings.chat_template, *(source for source in job.scorer_sources if source.endswith(".py"))]
-    if job.command == "serve" and is_gguf(model):
-        names.append(model)
-    elif model.startswith((".", "/")) and not Path(model).is_dir():
-        raise InputError(f"--model {model} is not a folder. Name a model's folder or a Hub id.")
-    for source in job.datasets:
-        if not (is_hub_dataset(source) or Path(source).exists()):
-            names.append(source.partition("::")[0])
-    for name in filter(None, names):
-        if not (file := Path(name).expanduser().absolute()).exists():
-            raise InputError(f"There is no file {file}. Check the path.")

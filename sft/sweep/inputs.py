@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from sft.data.missing import check_inputs_exist
 from sft.distributed.context import Distributed
 from sft.errors import InputError
 from sft.run.adapter import resolve_adapter
@@ -26,6 +27,9 @@ def tokens_key(settings: Settings) -> str:
 
 
 def load_trial_inputs(trials: Sequence[Trial], dist: Distributed) -> list[RunInputs]:
+    for trial in trials:
+        with naming(trial.name):
+            check_inputs_exist(trial.settings)
     loaded: dict[str, RunInputs] = {}
     pinned: Revisions | None = dist.broadcast(lambda: next((run for _, run in _begun(trials[0].settings)), None))
     all_inputs: list[RunInputs] = []

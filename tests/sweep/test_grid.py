@@ -84,12 +84,12 @@ def test_names_are_distinct_file_names_without_folders_or_hosts():
         *((f'{{"{flag}": [1]}}', "same rows") for flag in ("eval_rows", "eval_dataset.a", "test_dataset", "res_key")),
         *((f'{{"{flag}": [1]}}', "same way") for flag in ("score", "metric", "rubric", "lower_is_better")),
         *((f'{{"{flag}": [1]}}', "what is learned") for flag in ("output_dir", "gpus", "vllm", "push_to_hub")),
-        ('{"lora": [8]}', "There is no file"),
+        ('{"dataset": ["./absent.json"]}', "There is no file"),
     ],
 )
 def test_a_bad_grid_gets_one_line_and_writes_nothing(vary, message, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert cli.run(["sweep", "--model", "m", "--dataset", "d.json", "--vary", vary]) == 2
+    assert cli.run(["sweep", "--model", "m", "--dataset", __file__, "--vary", vary]) == 2
     output = capsys.readouterr()
     assert (output.out, output.err.count("\n")) == ("", 1)
     assert message in output.err

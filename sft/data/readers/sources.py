@@ -90,7 +90,11 @@ def _read(source: str, options: ReadOptions) -> dict[str, SplitReader]:
         from sft.data.readers.arrow import read_hub
 
         return read_hub(hub[1], hub[2], resolve_commit(hub[1]))
-    raise InputError(f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name).")
+    raise missing_dataset(path)
+
+
+def missing_dataset(path: Path) -> InputError:
+    return InputError(f"There is no file {path.absolute()}. Check the path, or give a Hub id (owner/name).")
 
 
 def _read_file(path: Path, options: ReadOptions) -> dict[str, SplitReader]:
