@@ -20,7 +20,7 @@ from sft.run.rows import load_run_rows, quiet_data_log, warn_of_other_rows
 from sft.scoring.scorer import Scorer
 from sft.settings import DataSettings, ModelSettings, Settings, resolve
 from sft.settings.base import flags_where
-from sft.settings.blocks import training_blocks, without_keys
+from sft.settings.blocks import DECODING_KEYS, SCORING_KEYS, all_blocks, eval_blocks, training_blocks, without_keys
 from sft.settings.commands import EvalSettings
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,8 @@ def evaluate_model(given: EvalSettings, explicit_flags: dict[str, Any]) -> Evalu
     settings = _as_train_settings(flags, explicit_flags, uses_run_rows, keep_model_flags=model.run is not None)
     if source_run:
         logger.info("Flags that are not given are those of the run in %s.", source_run.path)
+        if not uses_run_rows:
+            _warn_of_unused_blocks(source_run, explicit_flags)
     splits = _load_rows_of(source_run, settings) if source_run and uses_run_rows else load_eval_rows(settings)
     if output:
         check_not_input(output, {Path(image): "an image" for row in splits.evaluation for image in row.images})
@@ -90,6 +92,14 @@ def _names_other_rows(run: RunFolder, explicit_flags: dict[str, Any]) -> bool:
     record = run.read_record()
     recorded = record.settings if record else {}
     return any(not _same_source(explicit_flags[name], recorded.get(name)) for name in explicit_flags.keys() & _SOURCES)
+
+
+def _warn_of_unused_blocks(run: RunFolder, explicit_flags: dict[str, Any]) -> None:
+    record = run.read_record()
+    keys = {key for block in eval_blocks(record.settings if record else {}).values() for key in block}
+    keys -= {key for _, block in all_blocks(explicit_flags) for key in block} | explicit_flags.keys()
+    if unused := [f"--{key}" for key in ("system", *SCORING_KEYS, *DECODING_KEYS) if key in keys]:
+        logger.warning("The run's blocks do not hold for other rows. To score as one did, give %s.", ", ".join(unused))
 
 
 def _same_source(first: object, second: object) -> bool:

@@ -136,6 +136,14 @@ class Evaluation(BaseModel):
             return "final", False
         return key, lower_is_better
 
+    def without_text(self) -> "Evaluation":
+        """A copy with only the rows that were answered. It has to be scored again."""
+        kept = [index for index, row in enumerate(self.rows) if row.samples]
+        columns = {
+            name: [getattr(self, name)[index] for index in kept] for name in ("rows", "predictions", "reference")
+        }
+        return self.model_copy(update=columns)
+
     def eval_samples(self, with_scores: bool = False) -> list[EvalSample]:
         guards = self.guards
         return [

@@ -15,7 +15,7 @@ from sft.run.selection import BestCheckpointPolicy
 from sft.scoring.builtin import BUILT_IN
 from sft.settings import DataSettings, EngineSettings, Settings
 from sft.settings.base import flags_where
-from sft.settings.blocks import all_blocks, without_keys
+from sft.settings.blocks import CONSTRAINT_KEYS, all_blocks, without_keys
 from sft.settings.evaluation import ScoringSettings
 from sft.settings.inference import HostingSettings
 
@@ -148,6 +148,8 @@ def settings_from_run(run: RunFolder, explicit_flags: Mapping[str, Any], named: 
     record = run.read_record()
     # A flag that is given now also takes the place of the recorded blocks' keys.
     recorded = without_keys(record.settings if record else {}, explicit_flags)
+    if explicit_flags.keys() & CONSTRAINT_KEYS:  # A block's constraint of another kind would cancel it.
+        recorded = without_keys(recorded, CONSTRAINT_KEYS)
     ignored: set[str] = set()
     if "text_key" in explicit_flags:
         ignored |= {"prompt_key", "res_key"}

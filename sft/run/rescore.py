@@ -89,7 +89,8 @@ def _with_run_defaults(settings: ScoreSettings, path: Path) -> ScoringSettings:
     for run in map(RunFolder, path.resolve().parents[:2]):
         if run.read_record():
             flags = settings_from_run(run, settings.model_dump(exclude_unset=True), named=False)
-            kind = Settings if any("score" in block for _, block in all_blocks(flags)) else ScoreSettings
+            differs_by_set = any(block.keys() & ScoringSettings.model_fields for _, block in all_blocks(flags))
+            kind = Settings if differs_by_set else ScoreSettings
             return resolve(kind, {name: flags[name] for name in kind.model_fields if name in flags})
     return settings
 

@@ -58,7 +58,8 @@ def compare_sets(
             "unclear": f"{label} is too close to call.",
             "unknown": f"{label} cannot be tested.",
         }
-        verdicts[name] = replace(test, claim=claims[test.kind])
+        direction = " Lower is better." if new.policy.lower_is_better and not metric.endswith("loss") else ""
+        verdicts[name] = replace(test, claim=claims[test.kind], evidence=test.evidence + direction)
     return verdicts
 
 

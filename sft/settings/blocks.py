@@ -52,7 +52,7 @@ def parse_files(value: Any) -> Any:
 def parse_sets(value: Any, flag: str) -> Any:
     """`--eval_dataset` or `--test_dataset`: one path as it is, or else each set's path or block by its name."""
     value = _parse_inline(value)
-    if isinstance(value, str) and re.match(f"{_SET_NAME} *=", value) and not _exists(value):
+    if isinstance(value, str) and re.match(f"{_SET_NAME} *=", value) and not _names_file(value):
         parts = [part.partition("=") for part in re.split(f", *(?={_SET_NAME} *=)", value)]
         value = {name.strip(): source.strip() for name, _, source in parts}
         if len(value) < len(parts):
@@ -152,21 +152,31 @@ def _only_name(flag: str) -> str:
 
 
 def _name_of(source: str) -> str:
-    """`snips/train.jsonl` is `snips`, `notes.txt` is `notes`, and `book.xlsx::May` is `book-May`."""
+    """`snips/train.jsonl` is `snips`, `notes.txt` is `notes`, and `book.xlsx::May` is `book-May`.
+
+    The working folder has no part in it, since a run's record must give the same names wherever it is read.
+    """
     base, _, part = source.partition("::")
-    path = Path(base).absolute()
+    path = Path(base)
     stem = Path(path.name.removesuffix(".gz")).stem
-    words = [path.parent.name if stem.lower() in _SPLIT_NAMES else stem, "" if part.lower() in _SPLIT_NAMES else part]
-    return "-".join(re.findall(r"\w+", " ".join(words))) or "eval"
+    if stem.lower() in _SPLIT_NAMES and path.parent.name not in ("", ".."):
+        stem = path.parent.name
+    if part.lower() in _SPLIT_NAMES:
+        part = ""
+    return "-".join(re.findall(r"\w+", f"{stem} {part}")) or "eval"
 
 
 def _exists(path: str) -> bool:
     return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111  # Path's method raises at a long text.
 
 
+def _names_file(source: str) -> bool:
+    return _exists(source) or _exists(source.partition("::")[0])
+
+
 def _parse_inline(value: Any) -> Any:
     """On the command line, blocks are written as YAML or JSON."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("{", "[")) and not _exists(value.partition("::")[0])):
+    if not (isinstance(value, str) and value.lstrip().startswith(("{", "[")) and not _names_file(value)):
         return value
     try:
         return parse_yaml(value)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sft.settings import Settings
 from sft.settings.base import flags_where
-from sft.settings.blocks import DATASET_FLAGS, all_blocks, parse_files, parse_sets
+from sft.settings.blocks import DATASET_FLAGS, Block, all_blocks, eval_blocks, parse_files, parse_sets
 from sft.settings.config_file import read_config
 
 _SOURCES = ("model", *DATASET_FLAGS, "run", "runs", "file", "llama_cpp", "config")
@@ -42,16 +42,21 @@ def same_value(flag: str, recorded: Any, given: Any) -> bool:
 def changed_blocks(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """What the given datasets' blocks say otherwise than those that a run recorded, as (was, is). Files may move."""
 
-    def options(flags: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
-        blocks = all_blocks({flag: flags.get(flag) for flag in DATASET_FLAGS if flag in given})
-        return {(where, key): block[key] for where, block in blocks for key in block.keys() - {"path", "encoding"}}
+    def blocks_of(flags: Mapping[str, Any]) -> dict[str, Block]:
+        return dict(all_blocks({flag: flags.get(flag) for flag in DATASET_FLAGS if flag in given}))
 
-    old, new = options(recorded), options(given)
-    return {
-        f"{key} in {where},": (old.get((where, key)), new.get((where, key)))
-        for where, key in sorted({*old, *new})
-        if not same_value(key, old.get((where, key)), new.get((where, key)))
-    }
+    old, new, changes = blocks_of(recorded), blocks_of(given), {}
+    for where in sorted({*old, *new}):
+        was, now = old.get(where, {}), new.get(where, {})
+        for key in sorted({*was, *now} - {"path", "encoding"}):
+            # A silent block has the flag's value, which `null` would unset.
+            values = was.get(key, recorded.get(key)), now.get(key, recorded.get(key))
+            if not same_value(key, *values):
+                changes[f"{key} in {where},"] = values
+    names = [list(eval_blocks(flags)) for flags in (recorded, {**recorded, **given})]
+    if isinstance(recorded.get("dataset"), list) and not recorded.get("eval_dataset") and names[0] != names[1]:
+        changes["the list of sets, which are named for their files,"] = names[0], names[1]
+    return changes
 
 
 def _same_path(recorded: str, given: str) -> bool:

@@ -4,7 +4,7 @@ import pytest
 
 from sft.errors import InputError
 from sft.run.folder import RunFolder
-from sft.run.inherit import ModelRef, locate_model, resolve_model
+from sft.run.inherit import ModelRef, locate_model, resolve_model, settings_from_run
 from sft.settings.inference import ServeSettings
 
 
@@ -65,3 +65,8 @@ def test_a_run_without_a_best_model_is_refused(run):
     run.best.rmdir()
     with pytest.raises(InputError, match=r"^run has no best/ yet"):
         resolve_model(ServeSettings(model="run"))
+
+
+def test_a_constraint_that_is_given_replaces_a_blocks_constraint_of_any_kind(run):
+    run.update(settings={"eval_dataset": {"a": {"path": "a.csv", "choices": ["yes", "no"]}}})
+    assert settings_from_run(run, {"regex": "y+"}, named=True)["eval_dataset"] == {"a": {"path": "a.csv"}}

@@ -16,6 +16,7 @@ from sft.scoring.loading import load_scorer
 from sft.scoring.scorer import Scorer
 from sft.settings.evaluation import ScoringSettings
 from tests.support import runs
+from tests.support.mock_judge import judging
 
 CHECKPOINT = Path(__file__).parents[1] / "fixtures/format-1/finished/checkpoint-20"
 POLICY = BestCheckpointPolicy()
@@ -130,3 +131,15 @@ def test_train_and_eval_score_again_after_an_edit_and_a_complete_run_only_warns(
     run.save(run.evaluation(4).model_copy(update={"status": "answered", "metrics": {}}))
     assert cli.run(["eval", str(run.path)]) == 0
     assert finals(run) == {0: 0.2, 4: 0.2} and (run.best / "config.json").exists()
+
+
+def test_score_gives_the_judge_each_sets_own_rubric(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    with judging() as judge:
+        sets = {"a": {"path": "a.csv", "rubric": "Be brief."}, "b": {"path": "b.csv", "rubric": "Be kind."}}
+        flags = {"score": "judge", "judge_url": judge.url, "judge_model": "j", "eval_dataset": sets}
+        run.update(settings={"model": "tiny", "dataset": "rows.csv", **flags})
+        run.save(runs.evaluation_of_sets(0, a=60, b=60))
+        judged = ["--score", "judge", "--judge_url", judge.url, "--judge_model", "j"]
+        assert cli.run(["score", str(run.path / "eval_steps/eval_0.json"), *judged]) == 0
+    assert all(block["rubric"] in str(judge.requests) for block in sets.values())

@@ -6,7 +6,7 @@ import pytest
 from sft.errors import InputError
 from sft.settings import Settings, resolve
 from sft.settings.paths import changed_blocks, named_paths
-from sft.settings.sets import check_selection, selection, settings_by_set
+from sft.settings.sets import SetSettings, check_selection, selection, settings_by_set
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +45,21 @@ def test_each_file_gives_a_set_with_a_name_of_its_own():
     assert names == ["snips", "b", "b-2", "book-May"]
     assert list(settings(dataset={"path": "b.csv", "res_key": "r"}).training_sources) == ["eval"]
     assert settings(dataset="a.jsonl,b.csv").run_path.name == "a+b_m"
+
+
+def test_the_working_folder_has_no_part_in_a_sets_name():
+    assert list(settings(dataset="train.jsonl,../data.csv,./b.csv").training_sources) == ["train", "data", "b"]
+
+
+def test_a_path_with_an_equals_sign_and_a_split_is_no_list_of_sets():
+    Path("year=2024.json").touch()
+    assert settings(test_dataset="year=2024.json::test").test_dataset == "year=2024.json::test"
+
+
+def test_null_in_a_block_gives_the_flags_default():
+    flags = {"score": "f1", "temperature": 1, "samples": 2, "stop": "Q", "choices": "y,n", "eval_loss": True}
+    given = settings(eval_dataset={"path": "b.csv", **dict.fromkeys(flags)}, **flags)
+    assert settings_by_set(given)["eval"] == SetSettings(metric="final")
 
 
 def test_a_set_may_still_be_called_path():
@@ -137,6 +152,27 @@ WER = {"path": "a.jsonl", "score": "mine.py:wer", "lower_is_better": True}
         ({"dataset": "a.txt,b.csv"}, ("final", False), [("loss", True), ("final", False)]),
         ({"dataset": "a.txt,b.csv", "metric": "a_loss"}, ("a_loss", True), [("loss", True), ("final", False)]),
         ({"dataset": ["a.txt", {"path": "b.csv", "guard": True}]}, ("loss", True), [("loss", True), ("final", False)]),
+        (
+            {"dataset": ["a.txt", {"path": "b.csv", "guard": True}], "lower_is_better": True},
+            ("loss", True),
+            [("loss", True), ("final", False)],
+        ),
+        ({"eval_dataset": WER, "metric": "errors"}, ("errors", True), [("errors", True)]),
+        (
+            {"eval_dataset": {"w": WER, "e": "b.csv"}, "score": WER["score"], "metric": "w_final"},
+            ("w_final", True),
+            None,
+        ),
+        (
+            {
+                "metric": "pass@2",
+                "samples": 2,
+                "temperature": 1,
+                "eval_dataset": {"a": "a.jsonl", "g": {"path": "b.csv", "temperature": 0, "guard": True}},
+            },
+            ("pass@2", False),
+            [("pass@2", False), ("final", False)],
+        ),
         ({"eval_dataset": WER}, ("final", True), [("final", True)]),
         ({"eval_dataset": {"w": WER, "e": "b.csv"}, "metric": "w_final"}, ("w_final", True), None),
         (
@@ -170,6 +206,15 @@ def test_sets_that_cannot_pick_a_step_together_are_refused():
         check_selection(vars(settings(eval_dataset={"path": "b.csv", "guard": True})))
 
 
+def test_lower_is_better_neither_turns_one_sets_built_in_score_round_nor_goes_unheeded():
+    sets = {"w": {"path": "a.jsonl", "score": "mine.py:wer"}, "e": "b.csv"}
+    with pytest.raises(InputError, match="lower score is better on the set w and a higher one on e"):
+        check_selection(vars(settings(eval_dataset=sets, lower_is_better=True)))
+    sets["w"]["score"] = "f1"
+    with pytest.raises(InputError, match="--lower_is_better holds for none"):
+        check_selection(vars(settings(eval_dataset=sets, lower_is_better=True)))
+
+
 def test_the_files_in_blocks_count_as_inputs():
     flags = {
         "dataset": "a.jsonl,c,d.jsonl",
@@ -183,3 +228,14 @@ def test_a_block_may_move_its_file_and_change_nothing_else():
     moved = {"dataset": [{"path": "x/a.jsonl", "weight": 3, "encoding": "cp1252"}, {"path": "b.csv"}]}
     assert changed_blocks(recorded, moved) == {}
     assert list(changed_blocks(recorded, {"dataset": [{"path": "a.jsonl"}, {"path": "b.csv"}]}).values()) == [(3, None)]
+
+
+def test_unsetting_a_flag_in_a_block_is_a_change():
+    recorded = {"max_new_tokens": 5, "eval_dataset": {"a": "a.jsonl"}}
+    unset = {"eval_dataset": {"a": {"path": "a.jsonl", "max_new_tokens": None}}}
+    assert list(changed_blocks(recorded, unset).values()) == [(5, None)]
+
+
+def test_a_file_may_not_move_so_that_its_set_gets_another_name():
+    recorded, moved = ({"dataset": [{"path": f"{folder}/train.csv"}, {"path": "b.csv"}]} for folder in "xy")
+    assert list(changed_blocks(recorded, moved).values()) == [(["x", "b"], ["y", "b"])]
