@@ -116,7 +116,8 @@ def choose_columns(view: RowView, prompt_key: str | None, res_key: str | None, a
     if answers and not (
         answer_columns or holds_turns(prompt_columns[0], prompt) or decode_turns(prompt, view.location)
     ):
-        raise view.error("has no column that is known to hold an answer", "--res_key")
+        flags = "--res_key, or with --text_key for plain text" if prompt_columns[0].lower() == "text" else "--res_key"
+        raise view.error("has no column that is known to hold an answer", flags)
     return Columns(prompt_columns[0], answer_columns[0] if answer_columns else None)
 
 

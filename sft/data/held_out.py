@@ -49,10 +49,10 @@ def hold_out(rows: StoredRows, seed: int, legacy: bool = False) -> tuple[StoredR
 
 def _hold_out_ends(rows: StoredRows) -> tuple[StoredRows, StoredRows]:
     """With few documents, a whole one would be too much to hold out, so each gives its end."""
-    return (
-        StoredRows(split_off_end(row, HELD_OUT_FRACTION)[0] for row in rows),
-        StoredRows(split_off_end(row, HELD_OUT_FRACTION)[1] for row in rows),
-    )
+    ends = StoredRows(end for row in rows if (end := split_off_end(row, HELD_OUT_FRACTION)[1]))
+    if not ends:
+        raise InputError(f"{rows[0].location} is too short to hold out a part of. Add text or --eval_dataset.")
+    return StoredRows(split_off_end(row, HELD_OUT_FRACTION)[0] for row in rows), ends
 
 
 def _group_ids(rows: Iterable[Row], legacy: bool) -> NDArray[np.int64]:

@@ -56,6 +56,9 @@ class Splits:
         return (trained or ChatFeatures.from_rows(self.training)) | ChatFeatures(tools=scored.tools)
 
 
+Readers = dict[str, SplitReader]
+"""One source's, by split."""
+
 FindHeldOut = Callable[[str, StoredRows], Container[int]]
 """From a training file's name and rows to the positions of those that are held out."""
 
@@ -67,41 +70,28 @@ def load_rows(
 
     `legacy` reads and splits as sft 0.1.0 did.
     """
-    loader, files, sources = Loader(legacy), settings.training_sources, settings.eval_sources
+    loader, files = Loader(legacy), settings.training_sources
     readers = {name: loader.open_splits(source) for name, source in files.items()}
     train = {name: loader.load_training_rows(source, readers[name]) for name, source in files.items()}
-    test = {}
-    for name, source in settings.test_sources.items():
-        same_file = [readers[file] for file in files if files[file].path == source.path]
-        test[name] = _load_test_rows(loader, source, same_file)
-    sets = {name: loader.load_eval_split(source, "evaluation rows") for name, source in sources.items()}
-    origins = dict.fromkeys(sets, "from --eval_dataset")
-    for name, source in ({} if sources else files).items():
-        if split := find_eval_split(readers[name]):
-            sets[name], origins[name] = (
-                loader.load(source, readers[name][split], "evaluation rows"),
-                f"the {split} split",
-            )
+    test = {name: _load_test_rows(loader, source, files, readers) for name, source in settings.test_sources.items()}
+    sets, origins = _load_given_sets(loader, settings, readers)
     if apply_policy:
         loader.bad_rows.apply_policy(settings.bad_rows)
-    for name in [name for name in files if not sources and name not in sets]:
+
+    sources = settings.eval_sources or files
+    for name in [name for name in sources if name not in sets]:
         if find_held_out and not files[name].is_text:
             train[name], sets[name] = _split_at(train[name], find_held_out(name, train[name]), files[name].path)
         else:
             train[name], sets[name] = hold_out(train[name], settings.seed, legacy)
         origins[name] = f"held out with seed {settings.seed}"
-    splits = Splits(
-        training=(training := ConcatenatedRows(list(train.values()))),
-        evaluation=_sample_sets(sets, sources or files, settings.seed),
-        test=_sample_sets(test, settings.test_sources, settings.seed),
-        bad_rows=loader.bad_rows,
-        legacy=legacy,
-    )
+
+    training = ConcatenatedRows(list(train.values()))
+    evaluation = _sample_sets(sets, sources, settings.seed)
+    tested = _sample_sets(test, settings.test_sources, settings.seed)
+    splits = Splits(training, evaluation, tested, loader.bad_rows, legacy=legacy)
     _log_sizes(splits, sets, origins)
-    trained = training.turn_hashes()
-    warn_about_overlap(splits.evaluation, "evaluation", trained, "trained on")
-    warn_about_overlap(splits.test, "test", trained, "trained on")
-    warn_about_overlap(splits.test, "test", last_turn_hashes(splits.evaluation), "used to pick the best step")
+    _warn_about_overlaps(training, evaluation, tested)
     return splits
 
 
@@ -119,12 +109,30 @@ def load_training_rows(source: Source, legacy: bool) -> StoredRows:
     return loader.load_training_rows(source, loader.open_splits(source))
 
 
-def _load_test_rows(loader: Loader, source: Source, trained_on: Sequence[dict[str, SplitReader]]) -> StoredRows:
-    """`trained_on` are this source's readers in `--dataset`. They lose their test split, so it picks no step."""
+def _load_given_sets(
+    loader: Loader, settings: DataSettings, readers: Mapping[str, Readers]
+) -> tuple[dict[str, StoredRows], dict[str, str]]:
+    """The evaluation sets that need not be held out, and where each is from. `readers` are the training files'."""
+    if sources := settings.eval_sources:
+        sets = {name: loader.load_eval_split(source, "evaluation rows") for name, source in sources.items()}
+        return sets, dict.fromkeys(sets, "from --eval_dataset")
+    sets, origins = {}, {}
+    for name, source in settings.training_sources.items():
+        if split := find_eval_split(readers[name]):
+            sets[name] = loader.load(source, readers[name][split], "evaluation rows")
+            origins[name] = f"the {split} split"
+    return sets, origins
+
+
+def _load_test_rows(
+    loader: Loader, source: Source, files: Mapping[str, Source], readers: Mapping[str, Readers]
+) -> StoredRows:
+    """If it is also one of the training `files`, that loses its test split from `readers`, so that it picks no step."""
+    trained_on = [readers[name] for name, file in files.items() if file.path == source.path]
     if not trained_on:
         return loader.load_eval_split(source, "test rows")
-    for readers in trained_on:
-        readers.pop("test", None)
+    for own in trained_on:
+        own.pop("test", None)
     if not (reader := loader.open_splits(source).get("test")):
         raise InputError(f"--test_dataset: {source.path} has no test split. Name other rows.")
     return loader.load(source, reader, "test rows")
@@ -143,6 +151,13 @@ def _sample_sets(sets: Mapping[str, StoredRows], sources: Mapping[str, Source], 
         chosen = np.random.RandomState(seed).permutation(len(sets[name]))[: source.eval_rows]
         sampled += label_with_set(sets[name].select(np.sort(chosen)), name)
     return sampled
+
+
+def _warn_about_overlaps(training: ConcatenatedRows, evaluation: Sequence[Row], test: Sequence[Row]) -> None:
+    trained = training.turn_hashes()
+    warn_about_overlap(evaluation, "evaluation", trained, "trained on")
+    warn_about_overlap(test, "test", trained, "trained on")
+    warn_about_overlap(test, "test", last_turn_hashes(evaluation), "used to pick the best step")
 
 
 def _log_sizes(splits: Splits, sets: Mapping[str, StoredRows], origins: Mapping[str, str]) -> None:

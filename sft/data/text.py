@@ -65,15 +65,18 @@ class TextParser:
         return Row(row_id, location, [], text, columns=columns, position=self._count)
 
 
-def split_off_end(row: Row, share: float) -> tuple[Row, Row]:
-    """A document's start, and about `share` of it from its end. It is cut at a line's end, or else at a word's."""
+def split_off_end(row: Row, share: float) -> tuple[Row, Row | None]:
+    """A document's start, and about `share` of it from its end. It is cut at a line's end, or else at a word's.
+
+    One that is too short for that stays whole.
+    """
     text = row.answer
     cut = round(len(text) * (1 - share))
     reach = (len(text) - cut) // 2
     boundaries = (text.rfind("\n", cut - reach, cut) + 1, text.rfind(" ", cut - reach, cut), cut)
     cut = next((at for at in boundaries if at > 0), 0)
     if not (text[:cut].strip() and text[cut:].strip()):
-        raise InputError(f"{row.location} is too short to hold out a part of. Add text or --eval_dataset.")
+        return row, None
     return replace(row, answer=text[:cut], continues=True), replace(row, answer=text[cut:])
 
 

@@ -74,6 +74,11 @@ def test_a_text_column_is_a_prompt_unless_it_is_named(caplog):
     assert "also trained on" not in caplog.text
 
 
+def test_a_lone_text_column_is_refused_with_the_flag_that_reads_it():
+    with pytest.raises(InputError, match="--text_key for plain text"):
+        rows_of(dataset=write("rows.jsonl", [{"text": "sky"}]))
+
+
 def test_a_repeated_document_stays_on_one_side_and_one_that_is_trained_on_is_warned_of(caplog):
     splits = rows_of(dataset=write("rows.jsonl", [{"text": f"sky {n % 15}"} for n in range(60)]), text_key="text")
     assert not {row.answer for row in splits.training} & {row.answer for row in splits.evaluation}
@@ -106,6 +111,12 @@ def test_a_large_text_file_becomes_rows_that_know_their_line_and_only_the_last_e
     assert [row.continues for row in rows] == [True] * (len(rows) - 1) + [False]
     assert rows[1].answer.startswith(f"Line {int(rows[1].location.rpartition(' ')[2]) - 1}:")
     assert max(len(row.answer) for row in rows) <= 500
+
+
+def test_a_document_that_is_too_short_to_give_its_end_is_trained_on_whole():
+    splits = rows_of(dataset=write("rows.jsonl", [{"text": BOOK}, {"text": "End"}]), text_key="text")
+    assert splits.training[0].answer + splits.evaluation[0].answer == BOOK
+    assert (splits.training[1].answer, splits.training[1].continues, len(splits.evaluation)) == ("End", False, 1)
 
 
 def test_a_folder_does_not_give_its_text_files():
