@@ -108,10 +108,11 @@ def load_trl_scorer(
     metric = (getattr(args, "metric_for_best_model", None) or "final").removeprefix("eval_")
     texts = {row.set for row in rows if row.is_text}
     only_text = all(row.is_text for row in rows)
+    lower_is_better = getattr(args, "greater_is_better", None) is False
     if only_text and metric == "final":
         metric = "loss"
     elif texts and not only_text and metric == "loss" and _why_not_by_loss(args):
-        metric = "final"
+        metric, lower_is_better = "final", False
     # The loss of plain text is one of our own scores, and needs no pass of TRL's.
     by_text = bool(texts) and metric in ("loss", *(f"{name}_loss" for name in texts))
     if callable(score_func):
@@ -125,7 +126,7 @@ def load_trl_scorer(
     tested = scorer.dry_run([EvalSample.perfect(row) for row in rows], "final" if why_final else None)
     if tested.metric != metric:
         logger.warning("The highest `final` picks the best step, and not the loss. %s", why_final)
-    lower_is_better = by_text or (tested.metric == metric and getattr(args, "greater_is_better", None) is False)
+    lower_is_better = by_text or (tested.metric == metric and lower_is_better)
     return replace(scorer, metric=tested.metric), BestCheckpointPolicy(tested.metric, lower_is_better)
 
 

@@ -171,6 +171,12 @@ def test_final_picks_only_where_the_loss_was_not_asked_for_or_the_run_began_with
     assert "began that way" in caplog.text
 
 
+def test_beside_plain_text_the_highest_final_wins_where_trainer_fills_in_the_loss(tmp_path):
+    sets = {"chat": ROWS, "doc": Dataset.from_list([{"text": "sky blue"}])}
+    _, policy = scorer_for(tmp_path, None, sets, load_best_model_at_end=True, eval_strategy="steps")
+    assert policy == BestCheckpointPolicy("final", lower_is_better=False)
+
+
 def test_answers_that_are_scored_again_keep_their_own_loss(tmp_path):
     scorer, policy = scorer_for(tmp_path, "eval_loss")
     run = RunFolder(tmp_path)
