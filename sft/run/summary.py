@@ -76,7 +76,8 @@ class RunSummary:
                 "and check the score function and --learning_rate."
             )
         elif self.best_step is not None and 0 in signed_metrics and signed_metrics[self.best_step] <= signed_metrics[0]:
-            warnings.append(f"No step beat step 0 on {metric}: best/ is no better than the model you started with.")
+            step = "step that passed the guards" if max(signed_metrics.values()) > signed_metrics[0] else "step"
+            warnings.append(f"No {step} beat step 0 on {metric}: best/ is no better than the model you started with.")
         best = next((e for e in self._evaluations if e.step == self.best_step), None)
         if best and best.cut_off_share > _MAX_CUT_OFF_SHARE:
             warnings.append(

@@ -91,3 +91,15 @@ def test_sets_that_a_release_saved_get_verdicts_too(tmp_path):
     steps = [evaluation(0, a=0, b=40), evaluation(1, a=60, b=20)]
     summary = summary_of(tmp_path, [one.model_copy(update={"by_set": {}}) for one in steps])
     assert summary.verdicts == {"a": "better", "b": "worse"}
+
+
+def test_a_verdict_says_when_lower_is_better(tmp_path):
+    text = summary_of(tmp_path, guarded((0, 30), (30, 0), lower=["old"])).summary()
+    assert [line.split(",")[0] for line in text.splitlines() if "Lower is better." in line] == [
+        "The guard old got better"
+    ]
+
+
+def test_the_summary_does_not_deny_a_gain_that_a_guard_ruled_out(tmp_path):
+    text = summary_of(tmp_path, guarded((10, 50), (5, 50), (60, 20))).summary()
+    assert "No step that passed the guards beat step 0" in text

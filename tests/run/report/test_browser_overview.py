@@ -2,8 +2,10 @@
 
 import pytest
 
-from sft.run.evaluation import Evaluation
+from sft.run.evaluation import AnsweredRow, Evaluation
 from sft.run.folder import RunFolder
+from sft.scoring.loading import load_scorer
+from sft.settings.evaluation import ScoringSettings
 from tests.support.pages import claims, is_in_sight, references
 from tests.support.runs import evaluation, evaluation_of_sets, run_with
 
@@ -126,3 +128,15 @@ def test_a_set_that_got_worse_is_the_first_thing_on_the_page(opened, tmp_path):
     assert "The set task got better, by more than noise." in claims(page)
     other = run_with(tmp_path / "other", ["a"], {1: ["a"]})
     assert claims(opened(other, run))[0] == "run: The guard old got WORSE, by more than noise."
+
+
+def test_plain_text_is_not_shown_as_empty_answers(opened, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    run.update(settings={"model": "tiny", "score": "exact", "dataset": "book.txt"}, status="finished")
+    for step in (0, 1):
+        row = AnsweredRow(id="1", samples=[], finish_reasons=[], loss=(9 - step, 3))
+        answered = Evaluation(step=step, status="answered", rows=[row], reference=["the sky"])
+        run.save(answered.scored_by(load_scorer(ScoringSettings(), "loss")))
+    page = opened(run)
+    assert (page.locator(".row .answer").count(), page.locator(".answer pre").count()) == (2, 0)
+    assert "Answers cut off" not in page.inner_text("body")

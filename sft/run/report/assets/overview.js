@@ -36,8 +36,9 @@ function gains(run) {
     return { from: before.step, to: after.step, won: moved(1), lost: moved(-1), choose: () => showMoved(before, after) };
   });
   const skipped = evaluations.length < scored(run).length ? " Steps whose answers are not on this page are skipped." : "";
+  const inSets = run.sets.length ? ", over the sets and any guards" : "";
   return bars.some((bar) => bar.won || bar.lost) &&
-    card("Rows won and lost", `Between the two steps that each bar names. Pick one to read its rows.${skipped}`, gainsChart(bars));
+    card("Rows won and lost", `Between the two steps that each bar names${inSets}. Pick one to read its rows.${skipped}`, gainsChart(bars));
 }
 
 function charts() {
@@ -46,6 +47,7 @@ function charts() {
   const main = metricCurves(mainName);
   const hasBand = main.some((line) => line.points.some((point) => point.interval));
   const small = (title, series, options) => card(title, null, lineChart([title].flat()[0], series, options));
+  const hasOnlyText = allEvaluations.some(({ answered }) => answered) && !allEvaluations.some(({ answerCount }) => answerCount);
   const losses = data.runs.map((run) => ({ run, points: run.loss.map(([step, value]) => ({ step, value })) }));
   return [
     html("div", { class: "lead" },
@@ -56,8 +58,8 @@ function charts() {
     html("div", { class: "small" },
       metricNames.filter((name) => name !== mainName).map((name) => small(titleOf(name), metricCurves(name))),
       small("Training loss", losses, { dots: false }),
-      small("Answers cut off", curves((evaluation) => evaluation.cutOff), { format: (share) => `${formatShort(100 * share)}%` }),
-      small("Tokens in an answer", curves((evaluation) => evaluation.tokens))),
+      !hasOnlyText && small("Answers cut off", curves((evaluation) => evaluation.cutOff), { format: (share) => `${formatShort(100 * share)}%` }),
+      !hasOnlyText && small("Tokens in an answer", curves((evaluation) => evaluation.tokens))),
   ];
 }
 

@@ -106,7 +106,8 @@ function answerOf(evaluation, index, spans, patterns, tone) {
       score != null && html("span", { class: `tag ${level}` }, formatShort(score)),
       evaluation.cut[index] > 0 && html("span", { class: "tag part" }, "cut off"), samples),
     evaluation.reasoning[index] && folded("Reasoning", evaluation.reasoning[index], patterns),
-    clipped(html("pre", {}, marked(spans, patterns, tone))));
+    // Plain text is not answered.
+    evaluation.samples[index] > 0 && clipped(html("pre", {}, marked(spans, patterns, tone))));
 }
 
 function everyStep(row, patterns) {
