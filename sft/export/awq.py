@@ -36,10 +36,16 @@ def sample_calibration_data(
     if with_image := next((row for row in sampled if row.images), None):
         raise InputError(f"{with_image.location} has an image, and AWQ is calibrated on text. Use --format merged.")
     tokenized = tokenize_rows(sampled, renderer, context, cut=True)
-    samples = [row.sequences[-1].tokens[:_MAX_CALIBRATION_TOKENS] for row in tokenized if row.sequences]
+    samples = [
+        sequence.tokens[:_MAX_CALIBRATION_TOKENS]
+        for row, result in zip(sampled, tokenized, strict=True)
+        for sequence in (result.sequences if row.is_text else result.sequences[-1:])  # A row may be a whole book.
+    ]
+    if len(samples) > count:
+        samples = random.Random(seed).sample(samples, count)
     if not samples:
         raise InputError("None of the rows that were drawn can be rendered. Raise --calibration_rows.")
-    logger.info("Calibrating on %d of the %d training rows.", len(samples), len(rows))
+    logger.info("Calibrating on %d sequences from the %d training rows.", len(samples), len(rows))
     return samples
 
 

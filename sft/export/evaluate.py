@@ -92,13 +92,15 @@ class ExportEvaluator:
         """Lines that set the export's score beside the run's score of the same step."""
         before = self._source.evaluation
         if before and before.rows:  # The scorer may have been edited or upgraded since the run.
-            before = before.scored_by(self._scorer, same_judge=not self._export.score)
+            before = before.without_text().scored_by(self._scorer, same_judge=not self._export.score)
         lines = [_describe("The export", export)]
         if not before or before.status != "scored":
             return [*lines, f"The run has no score of step {export.step} to compare it with."]
         policy, shared = self._source.record.policy, [name for name in export.metrics if name in before.metrics]
         if policy.metric not in shared:  # Such as the loss, which needs the trainer's model.
-            policy = BestCheckpointPolicy("final" if "final" in shared else shared[0])
+            metric = "final" if "final" in shared else shared[0]
+            name = export.locate(metric)[0] or export.pooled_sets(metric)[0]
+            policy = BestCheckpointPolicy(metric, export.by_set[name].lower_is_better)
         new, old = MetricByRow.of(export, policy.metric, "The export"), MetricByRow.of(before, policy.metric)
         comparison = compare(new, old, policy)
         changed = sum(ours != theirs for ours, theirs in zip(export.predictions, before.predictions, strict=False))

@@ -16,7 +16,9 @@ from sft.run.record import RunRecord
 from sft.settings import DataSettings, ModelSettings, Settings, resolve
 from sft.settings.base import Group
 from sft.settings.blocks import without_keys
+from sft.settings.evaluation import ScoringSettings
 from sft.settings.export import ExportSettings
+from sft.settings.paths import changed_blocks
 
 _TRAINER_FILES = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "training_args.bin")
 _OVERRIDES = {"dataset", "eval_dataset", "test_dataset", "score"}
@@ -69,10 +71,16 @@ class Source:
                 f"{self.run.path} was trained by a script of your own, so its rows and base model are unknown. "
                 "Export its best/ as merged or gguf, without --evaluate."
             )
-        flags = without_keys(settings_from_run(self.run, self.explicit_flags, named=True), changes)
         groups = (ModelSettings, DataSettings, *groups)
         names = {name for group in groups for name in group.model_fields}
-        return resolve(Settings, {name: value for name, value in flags.items() if name in names} | changes)
+        unused = {*changes, *(Settings.model_fields.keys() - names)}
+        flags = without_keys(settings_from_run(self.run, self.explicit_flags, named=True), unused)
+        settings = resolve(Settings, {name: value for name, value in flags.items() if name in names} | changes)
+        unused |= set(ScoringSettings.model_fields) if "score" in self.explicit_flags else set()
+        was, now = (without_keys(one, unused) for one in (self.record.settings, settings.model_dump(mode="json")))
+        for what, (recorded, _) in changed_blocks(was, now).items():
+            raise InputError(f"The run has {what} {recorded!r}. Give its blocks whole, with only the paths changed.")
+        return settings
 
     def copy_to(self, folder: Path, *left_out: str) -> None:
         """It never links, because an edit of the export must not reach the run."""

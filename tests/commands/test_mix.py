@@ -49,6 +49,8 @@ def test_one_swap_answers_every_set_in_its_own_way(model_dir, fake_engine, sft):
     assert (metrics["final"], metrics["loss"]) == (metrics["colours_final"], metrics["notes_loss"])
     assert (result["verdicts"]["notes"], list(result["verdicts"])) == ("better", list(SETS))
     assert list(result["test_metrics"]) == ["final", "loss", "colours_final", "notes_loss"]
+    page = Path("run/report.html").read_text()
+    assert '"names":{"final":"f1","loss":"loss","colours_final":"colours_f1"' in page
 
     best = result["metrics"][result["best_step"]]
     assert "mine.py:lengths" in sft("eval", "--model", "run/best", status=2)
@@ -59,6 +61,27 @@ def test_one_swap_answers_every_set_in_its_own_way(model_dir, fake_engine, sft):
     exported = sft("export", "run", "--format", "merged", "--output", "out", "--evaluate", "--engine", "transformers")
     assert "0 answers changed" in exported
     assert "--output mine.py is an input" in sft("report", "run", "--output", "mine.py", status=2)
+
+
+def test_an_export_is_compared_on_the_one_set_that_is_answered(model_dir, sft):
+    train(model_dir, MIX, eval_dataset={"notes": SETS["notes"], "pings": SETS["pings"]})
+    exported = sft("export", "run", "--format", "merged", "--output", "out", "--evaluate")
+    assert "Of 40 rows, 0 got better and 0 worse. 0 answers changed." in exported
+
+
+def test_an_export_takes_moved_files_only_with_their_blocks(model_dir, sft):
+    block = {"path": "pings.csv", "score": "f1", "samples": 2}
+    train(model_dir, MIX[0], eval_dataset=block, temperature=1)
+    Path("pings.csv").rename("moved.csv")
+    words = ["export", "run", "--format", "merged", "--output", "out", "--evaluate", "--eval_dataset"]
+    assert "Give its blocks whole" in sft(*words, "moved.csv", status=2)
+    assert "0 answers changed" in sft(*words, json.dumps(block | {"path": "moved.csv"}))
+
+
+def test_eval_says_that_a_runs_blocks_do_not_hold_for_other_rows(model_dir, sft, caplog):
+    train(model_dir, MIX[0], eval_dataset={"path": "pings.csv", "score": "f1"})
+    sft("eval", "--model", "run/best", "--dataset", "colours.json")
+    assert "To score as one did, give --score." in caplog.text
 
 
 def test_a_guards_missing_scores_are_filled_in_by_its_own_scorer(model_dir, sft):

@@ -5,8 +5,10 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
+from sft.data.chat.renderer import Renderer
+from sft.data.rows import Row
 from sft.errors import InputError
-from sft.export.awq import choose_group_size
+from sft.export.awq import choose_group_size, sample_calibration_data
 from tests.support import tiny
 
 
@@ -55,3 +57,8 @@ def test_groups_are_the_largest_that_divide_every_layer():
     assert [choose_group_size(widths) for widths in ({2560, 9728}, {576, 1536}, {96, 128})] == [128, 64, 32]
     with pytest.raises(InputError, match="divide by 32"):
         choose_group_size({100})
+
+
+def test_a_long_document_gives_as_many_sequences_as_are_asked_for():
+    book = Row("1", "here", [], "the sky is blue\n" * 100)
+    assert len(sample_calibration_data([book], Renderer(tiny.tokenizer()), 5, seed=0, context=16)) == 5
