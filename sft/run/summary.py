@@ -133,11 +133,10 @@ class RunSummary:
     def _note(self, step: int) -> str:
         if step in self.unscored:
             return "no score"
-        if step == self.best_step:
-            return "best"
+        notes = ["best"] if step == self.best_step else []
         if failed := self._failed_guards.get(step):
-            return f"worse on {', '.join(failed)}"
-        return "baseline" if step == 0 else ""
+            notes.append(f"worse on {', '.join(failed)}")
+        return "baseline" if step == 0 else "; ".join(notes)
 
 
 def print_metrics(evaluation: Evaluation) -> int:

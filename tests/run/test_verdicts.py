@@ -103,3 +103,7 @@ def test_a_verdict_says_when_lower_is_better(tmp_path):
 def test_the_summary_does_not_deny_a_gain_that_a_guard_ruled_out(tmp_path):
     text = summary_of(tmp_path, guarded((10, 50), (5, 50), (60, 20))).summary()
     assert "No step that passed the guards beat step 0" in text
+
+
+def test_the_table_says_so_if_even_the_best_step_is_worse_on_a_guard(tmp_path):
+    assert summary_of(tmp_path, guarded((0, 50), (60, 20))).summary().splitlines()[2].endswith("best; worse on old")

@@ -70,7 +70,9 @@ class Runs:
 
 
 def ranks_of(process):
-    return sorted(psutil.Process(process.pid).children(), key=lambda child: int(child.environ()["RANK"]))
+    """A child that is forked and has not yet started its program still has its parent's environment."""
+    children = [child for child in psutil.Process(process.pid).children() if "RANK" in child.environ()]
+    return sorted(children, key=lambda child: int(child.environ()["RANK"]))
 
 
 def losses(run):
