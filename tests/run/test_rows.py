@@ -32,7 +32,7 @@ def begin(tmp_path, model_dir):
 
     def begin(**flags):
         (tmp_path / "d.json").write_text(json.dumps(ROWS))
-        settings = Settings(model=model_dir, dataset=tmp_path / "d.json", output_dir=tmp_path / "run", **flags)
+        settings = Settings(model=model_dir, output_dir=tmp_path / "run", **{"dataset": tmp_path / "d.json"} | flags)
         inputs = load_inputs(settings, Distributed())
         inputs.run.update(settings=settings.model_dump(mode="json"), revisions=inputs.revisions)
         save_row_hashes(inputs.run, inputs.splits)
@@ -102,3 +102,10 @@ def test_a_resume_on_a_later_day_has_the_same_prompts(begin, tmp_path):
     for splits in resumed.splits, load_unchanged_rows(run, settings), load_run_rows(run, settings):
         renderer = renderer_for(settings, model, splits)
         assert renderer.detokenize(renderer.render(splits.evaluation)[0].prompt).startswith("01 Mar 2024")
+
+
+def test_files_that_share_rows_each_keep_their_own_held_out_rows(begin, tmp_path):
+    (tmp_path / "e.json").write_text(json.dumps(ROWS[:37]))
+    run = begin(dataset=[tmp_path / "d.json", tmp_path / "e.json"])
+    assert {row.id for row in run.splits.evaluation} & set(ids(run.splits.training))
+    assert load_run_rows(run.run, run.settings).fingerprint == run.splits.fingerprint
