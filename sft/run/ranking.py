@@ -7,6 +7,8 @@ from sft.run.comparison import Comparison, MetricByRow, compare, lead
 from sft.run.selection import BestCheckpointPolicy
 
 _AGAINST_BASELINE = {"better": "beaten", "worse": "not beaten", "unclear": "too close to call", "unknown": "not tested"}
+_MAX_NAMES = 5
+"""In one sentence of a verdict. The table has them all."""
 
 
 @dataclass(frozen=True)
@@ -194,4 +196,6 @@ def _table(placed: list[tuple[str, RunResult]]) -> list[list[str]]:
 
 
 def _join(names: Sequence[str]) -> str:
+    if len(names) > _MAX_NAMES:
+        names = [*names[: _MAX_NAMES - 1], f"{len(names) - _MAX_NAMES + 1} others"]
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"

@@ -1,8 +1,10 @@
 """Planning every trial before the first one starts, and choosing which trials share an engine."""
 
 import json
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from sft.distributed.context import Distributed
@@ -23,8 +25,9 @@ def plan_trials(all_inputs: Sequence[RunInputs], dist: Distributed) -> list[Trai
     """Call it before an engine starts, since each plan measures the GPU's free memory."""
     shared: dict[str, tuple[ModelInfo, RenderedSplits, Launcher | None]] = {}
     jobs: list[TrainJob] = []
+    logged: set[str] = set()
     for inputs in all_inputs:
-        with naming(inputs.run.path.name):
+        with naming(inputs.run.path.name), _without_repeats(logged):
             if (key := tokens_key(inputs.settings)) not in shared:
                 shared[key] = _load_and_render(inputs, dist)
             info, rendered, launcher = shared[key]
@@ -41,6 +44,23 @@ def group_by_engine(jobs: Sequence[TrainJob]) -> list[list[TrainJob]]:
     for job in jobs:
         groups[_engine_key(job)].append(job)
     return list(map(_with_smallest_engine, groups.values()))
+
+
+@contextmanager
+def _without_repeats(logged: set[str]) -> Iterator[None]:
+    """Planning has much the same to say of every trial."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.getMessage() in logged
+        logged.add(record.getMessage())
+        return not is_repeat
+
+    logger = logging.getLogger(plan_job.__module__)
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def _load_and_render(inputs: RunInputs, dist: Distributed) -> tuple[ModelInfo, RenderedSplits, Launcher | None]:

@@ -49,6 +49,9 @@ class SharedEngineRunner:
             if engine and job.plan.remote:  # It may still be answering for this trial.
                 engine.stop()
             raise
+        finally:
+            if (wandb := sys.modules.get("wandb")) and wandb.run:  # Trainer would log the next trial to the same run.
+                wandb.finish()
 
     def finish(self, job: TrainJob) -> None:
         """Give the winner its test score and its best/."""
@@ -92,8 +95,6 @@ def check_machine(groups: Sequence[Sequence[TrainJob]], workspace: RunFolder) ->
 def _release_last_trial() -> None:
     """Its plan is no longer in force, and the next one counts on the memory that it held."""
     reset_bitsandbytes_overrides()  # They refer to the model's embeddings.
-    if (wandb := sys.modules.get("wandb")) and wandb.run:  # Trainer would log the next trial to the same run.
-        wandb.finish()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.ipc_collect()

@@ -111,7 +111,7 @@ def compare_seeds(results: Sequence[TrialResult], lower_is_better: bool) -> list
         evidence = f"Its scores overlap with those of {'; '.join(close)}."
         return [Comparison("unclear", f"{leader} has the best mean, but seeds matter as much.", evidence), *spreads]
     evidence = "Each of its scores is ahead of every score of the other settings."
-    return [Comparison("better", f"{leader} has the best mean.", evidence), *spreads]
+    return [Comparison("unknown", f"{leader} has the best mean.", evidence), *spreads]
 
 
 def _describe_spread(scores: Sequence[float]) -> str:

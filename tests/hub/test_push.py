@@ -119,3 +119,11 @@ def test_an_exported_adapter_comes_back_and_can_be_trained_further(job, hub, tmp
     further = job(name="further", adapter="ada/colours")["output_dir"]
     scored = tiny.evaluation(result["output_dir"], result["best_step"])
     assert tiny.evaluation(further, 0)["checksum"] == scored["checksum"]
+
+
+@pytest.mark.slow
+def test_a_sweep_uploads_its_winner(hub, model_dir, tmp_path):
+    flags = {"model": model_dir, "dataset": tiny.write_dataset(tmp_path / "colours.json"), "res_key": "res"}
+    flags |= {"max_steps": 2, "max_new_tokens": 4, "vary": "{seed: [1, 2]}", "output_dir": tmp_path / "sweep"}
+    assert cli.run(["sweep", "--push_to_hub=ada/colours", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+    assert model_in(hub.repos["ada/colours"]) == contents(tmp_path / "sweep/best")

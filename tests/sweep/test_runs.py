@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from sft import cli
-from sft.sweep import disk
+from sft.sweep import disk, runner
 from sft.training import train
 from sft.training.trainer import Trainer
 from tests.support import tiny
@@ -111,6 +111,7 @@ def test_a_remote_engine_is_shared_too(sweep, job, fake_engine):
 
 def test_a_wider_grid_trains_only_what_is_new(sweep, steps):
     sweep(RATES, lora=4)
+    assert sweep.err.count("Turns end with") == 1
     steps.taken.clear()
     sweep(RATES, lora=4)
     assert not steps.taken
@@ -126,6 +127,26 @@ def test_a_stopped_sweep_resumes_in_the_middle_of_a_trial(sweep, job, steps):
     sweep(RATES)
     assert steps.taken == ["learning_rate=0.01"] * 2
     assert same_run(sweep.folder / "learning_rate=0.01", job(learning_rate=1e-2)["output_dir"])
+
+
+def test_a_sweep_that_is_stopped_in_the_test_set_trains_nothing_again(sweep, steps, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    test_dataset = tiny.write_dataset(sweep.folder.with_name("test.json"))
+    with monkeypatch.context() as patch:
+        patch.setattr("sft.run.folder.RunFolder.save_test", interrupt)
+        sweep(RATES, status=130, test_dataset=test_dataset)
+    steps.taken.clear()
+    first, _ = sweep(RATES, test_dataset=test_dataset)
+    assert (steps.taken, sweep.files("*=*/test.json")) == ([], [f"{first['folder']}/test.json"])
+
+
+def test_each_trial_ends_its_wandb_run(sweep, steps, monkeypatch):
+    wandb = SimpleNamespace(run=object(), finish=lambda: steps.taken.append("finish"))
+    monkeypatch.setattr(runner, "sys", SimpleNamespace(modules={"wandb": wandb}))
+    sweep(RATES)
+    assert steps.taken[3:6] == ["learning_rate=1e-05", "finish", "learning_rate=0.01"]
 
 
 def test_trials_that_fail_are_recorded_and_not_tried_again(sweep, job, steps, fake_engine):

@@ -55,7 +55,7 @@ def test_the_lowest_wins_if_lower_is_better(made):
 def test_a_lead_that_suffices_between_two_is_too_close_among_many(made):
     folder, trials = made({"lora": list(range(1, 21))}, [38] + [30] * 19)
     assert claims(SweepSummary(folder, trials[:2])) == ["lora=1 wins."]
-    assert "too close to call" in claims(SweepSummary(folder, trials))[0]
+    assert claims(SweepSummary(folder, trials))[0].endswith(" and 16 others are too close to call.")
 
 
 def test_the_best_of_many_trials_must_beat_the_untrained_model_by_more(made):
