@@ -29,6 +29,8 @@ def resolve_adapter(settings: S) -> S:
         rate = record.default_adapter_learning_rate if record else DEFAULT_LEARNING_RATE
         settings = settings.model_copy(update={"learning_rate": rate})
     if settings.adapter:
+        if not record:
+            _warn_of_flags_left_out(settings)
         return _with_rank_of(starting_adapter(settings), settings)
     if not settings.lora_target_modules and record and record.adapter_settings.lora_target_modules == ALL_LINEAR:
         return settings.model_copy(update={"lora_target_modules": ALL_LINEAR})
@@ -75,6 +77,14 @@ def _download(name: str) -> Path:
         raise InputError(
             f"--adapter {name} is no folder, and the Hub does not give it ({one_line(error):.200}). Check the name."
         ) from error
+
+
+def _warn_of_flags_left_out(settings: Settings) -> None:
+    """Without them, step 0 is not the model that the adapter's run scored."""
+    trained = locate_model(str(settings.adapter)).flags
+    for flag in ("qlora", "system"):
+        if trained.get(flag) and getattr(settings, flag) is None:
+            logger.warning("--adapter was trained with --%s. Add it, to begin with the model that was scored.", flag)
 
 
 def _with_rank_of(folder: Path, settings: S) -> S:

@@ -161,6 +161,19 @@ def test_an_adapter_is_trained_further_only_with_its_tokens_in_their_order(prepa
             prepared(adapter=tmp_path / "adapter", add_tokens=wrong)
 
 
+def test_flags_that_an_adapter_was_trained_with_are_not_left_out_silently(tmp_path, caplog):
+    first = RunFolder(tmp_path / "first")
+    first.checkpoint(1).mkdir(parents=True)
+    first.update(settings={"model": "m", "qlora": 2, "system": "Be brief."})
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (first.checkpoint(1) / name).write_text('{"r": 2}')
+    flags = {"model": "m", "dataset": "d", "output_dir": tmp_path / "next", "adapter": first.checkpoint(1)}
+    assert resolve_adapter(resolve(Settings, flags | {"qlora": True, "system": "Be brief."})).qlora == 2
+    assert not caplog.text
+    resolve_adapter(resolve(Settings, flags))
+    assert "trained with --qlora" in caplog.text and "trained with --system" in caplog.text
+
+
 def test_a_run_of_the_first_release_keeps_its_targets_and_takes_no_new_option(tmp_path, monkeypatch, capsys):
     fixtures = Path(__file__).parents[1] / "fixtures"
     shutil.copytree(fixtures / "format-1", tmp_path, dirs_exist_ok=True)

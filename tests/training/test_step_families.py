@@ -72,8 +72,11 @@ def test_every_family_gets_trls_loss_and_gradients(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.slow
-def test_an_adapter_on_experts_and_routers_gets_trls_gradients(tmp_path):
-    model = with_adapter(family_model("qwen3_moe"), lora_target_modules="all-linear")
+@pytest.mark.parametrize(
+    "flags", [{"lora_target_modules": "all-linear"}, {"lora_modules_to_save": "gate"}], ids=" ".join
+)
+def test_an_adapter_on_experts_and_routers_gets_trls_gradients(tmp_path, flags):
+    model = with_adapter(family_model("qwen3_moe"), **flags)
     trainer = stock_trainer(model, tmp_path, BATCHES[0])
     expected = by_trl(trainer, BATCHES[0])
     assert any("experts" in name for name in expected[1])

@@ -86,7 +86,9 @@ class PackedDecoder:
                         cu_seq_lens_q=torch.searchsorted(seq_idx, every_id, out_int32=True),
                         max_length_q=batch.max_seqlen,
                     )
-                yield output.last_hidden_state[0], tuple(router.recorded.logits for router in self._routers)
+                # A router that an adapter trains whole is there twice, and only the copy runs.
+                recorded = (router.recorded.logits for router in self._routers)
+                yield output.last_hidden_state[0], tuple(logits for logits in recorded if logits is not None)
             self._has_gradient.fill_(1)
         finally:
             for router in self._routers:
