@@ -85,7 +85,7 @@ def test_a_start_that_times_out_ends_the_sibling(host, job, monkeypatch):
 def test_a_sibling_that_docker_cannot_give_a_gpu_is_not_left_behind(host, job, monkeypatch):
     start = DockerLauncher.start
     monkeypatch.setattr(DockerLauncher, "start", lambda self, spec: start(self, replace(spec, gpus=[0])))
-    monkeypatch.setattr("sft.engine.launch.docker.launcher._gpu_uuid", lambda gpu: "GPU-absent")
+    monkeypatch.setattr("sft.engine.launch.docker.launcher.gpu_uuid", lambda gpu: "GPU-absent")
     with pytest.raises(EngineError, match="Docker could not start"):
         job(vllm_image=MOCK_VLLM)
     eventually(lambda: not host.siblings())
