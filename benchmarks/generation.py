@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from setting import gsm8k_eval_set, load_gsm8k, parser, random_model
+from setting import gsm8k_eval_suite, load_gsm8k, parser, random_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from sft.distributed.context import Distributed
@@ -30,8 +30,8 @@ from sft.settings import EngineSettings
 
 
 @contextmanager
-def sft(model, eval_set, renderer, run):
-    size = plan_swap("auto", Footprint.of(model, None, 2), [eval_set.workload], measure_gpu(model.device), 0).engine
+def sft(model, eval_suite, renderer, run):
+    size = plan_swap("auto", Footprint.of(model, None, 2), [eval_suite.workload], measure_gpu(model.device), 0).engine
     spec = EngineSpec("random", torch.bfloat16, False, model.device, size.max_model_len, size)
     with open_engine(spec, EngineSettings(), ProcessLauncher(), run.shared_dir, run.logs, Distributed()) as engine:
         engine.start(partial(save_config_and_tokenizer, model, renderer))
@@ -52,12 +52,12 @@ def sft(model, eval_set, renderer, run):
 
 
 @contextmanager
-def vllm_in_process(model, eval_set, renderer, run):
+def vllm_in_process(model, eval_suite, renderer, run):
     """With the flags that sft would choose, and no detokenizing."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     import vllm
 
-    size = plan_swap("auto", Footprint.of(model, None, 2), [eval_set.workload], measure_gpu(model.device), 0).engine
+    size = plan_swap("auto", Footprint.of(model, None, 2), [eval_suite.workload], measure_gpu(model.device), 0).engine
     save_config_and_tokenizer(model, renderer, run.shared_dir / "model")
     engine = vllm.LLM(
         str(run.shared_dir / "model"),
@@ -85,7 +85,7 @@ def vllm_in_process(model, eval_set, renderer, run):
 
 
 @contextmanager
-def transformers_batches(model, eval_set, renderer, run):
+def transformers_batches(model, eval_suite, renderer, run):
     """Sorted by length, in three batches, which is as few as fit into 80 GB."""
 
     def answer(prompts, limit):
@@ -104,7 +104,7 @@ def transformers_batches(model, eval_set, renderer, run):
 
 
 @contextmanager
-def transformers_continuous(model, eval_set, renderer, run):
+def transformers_continuous(model, eval_suite, renderer, run):
     """Without the flash-attn package, every token meets the whole batch's cache, so it is timed on a small batch."""
 
     def answer(prompts, limit):
@@ -135,11 +135,11 @@ WAYS = {way.__name__: way for way in (sft, vllm_in_process, transformers_batches
 
 def measure(way, flags):
     _, test, renderer = load_gsm8k(flags)
-    eval_set, run = gsm8k_eval_set(test, renderer), RunFolder(flags.scratch.absolute() / "run")
-    with WAYS[way](random_model().eval(), eval_set, renderer, run) as answer:
-        prompts = [row.prompt for row in eval_set.tokens]
+    eval_suite, run = gsm8k_eval_suite(test, renderer), RunFolder(flags.scratch.absolute() / "run")
+    with WAYS[way](random_model().eval(), eval_suite, renderer, run) as answer:
+        prompts = [row.prompt for row in eval_suite.tokens]
         answer([prompt[::-1] for prompt in prompts[:256]], 4)
-        tokens, seconds = answer(prompts, eval_set.sets[0].params.max_tokens)
+        tokens, seconds = answer(prompts, eval_suite.sets[0].params.max_tokens)
     return {"seconds": round(seconds, 2), "tokens": tokens, "tokens_a_second": round(tokens / seconds)}
 
 

@@ -15,7 +15,7 @@ import time
 from dataclasses import replace
 
 import torch
-from setting import GSM8K_COLUMNS, LAUNCHER, gsm8k_eval_set, load_gsm8k, parser, saved_model, training_columns
+from setting import GSM8K_COLUMNS, LAUNCHER, gsm8k_eval_suite, load_gsm8k, parser, saved_model, training_columns
 from trainers import USUAL_SCRIPT, Clock, stock_trainer
 from transformers import AutoModelForCausalLM
 
@@ -56,7 +56,7 @@ def by_sft(flags, model, run, tenth, new_tokens):
     return total, parts | {"answers": evaluations[2].seconds["generate"], "swap": swap_seconds(evaluations[2].seconds)}
 
 
-def by_the_usual_script(folder, run, steps, train, eval_set, renderer):
+def by_the_usual_script(folder, run, steps, train, eval_suite, renderer):
     timer, clock = Timer(), Clock()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     columns = training_columns(train, renderer, 4096)
@@ -72,7 +72,7 @@ def by_the_usual_script(folder, run, steps, train, eval_set, renderer):
     model.save_pretrained(run.shared_dir / "model")
     save_config_and_tokenizer(model, renderer, run.shared_dir / "model")
     timer.lap("swap")
-    size = plan_swap("park_all", Footprint.of(model, None, 2), [eval_set.workload], free_gpu(), 0).engine
+    size = plan_swap("park_all", Footprint.of(model, None, 2), [eval_suite.workload], free_gpu(), 0).engine
     words = [*serve_flags(size, "bfloat16", remote_code=False, user=["--enable-sleep-mode"]), "--load-format", "auto"]
     print(timer.seconds, clock.seconds(), file=sys.stderr)
     del ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"]
@@ -80,7 +80,7 @@ def by_the_usual_script(folder, run, steps, train, eval_set, renderer):
     try:
         server.wait_until_ready()
         timer.lap("start_vllm")
-        list(Scheduler({0: server.client}, None, None).generate(eval_set.requests))
+        list(Scheduler({0: server.client}, None, None).generate(eval_suite.requests))
         timer.lap("answers")
     finally:
         server.stop()
@@ -102,17 +102,17 @@ def free_gpu():
 def main():
     flags = parser(__doc__).parse_args()
     train, test, renderer = load_gsm8k(flags)
-    eval_set, model, run = (
-        gsm8k_eval_set(test, renderer),
+    eval_suite, model, run = (
+        gsm8k_eval_suite(test, renderer),
         saved_model(flags, "4b"),
         RunFolder(flags.scratch.absolute() / "run"),
     )
     steps = math.ceil(len(train) / 4)
     shutil.rmtree(run.path, ignore_errors=True)
-    ours, our_parts = by_sft(flags, model, run, math.ceil(steps / 10), eval_set.sets[0].params.max_tokens)
+    ours, our_parts = by_sft(flags, model, run, math.ceil(steps / 10), eval_suite.sets[0].params.max_tokens)
     print(ours, our_parts, file=sys.stderr)
     shutil.rmtree(run.path)
-    usual, usual_parts = by_the_usual_script(model, run, steps, train, eval_set, renderer)
+    usual, usual_parts = by_the_usual_script(model, run, steps, train, eval_suite, renderer)
     shutil.rmtree(run.path)
     with_sleeps = usual + EVALUATIONS * FIXED_SLEEPS
     results = {

@@ -124,7 +124,7 @@ def saved_model(flags, name):
     return folder
 
 
-def gsm8k_eval_set(test, renderer):
+def gsm8k_eval_suite(test, renderer):
     """Random weights never stop, so every answer runs to the references' mean length."""
     rendered = render_eval_rows(test, renderer, 4096, False, "test rows", BadRows())
     settings = SetSettings(max_new_tokens=round(statistics.fmean(len(tokens.answer) for _, tokens in rendered)))

@@ -6,7 +6,7 @@ import statistics
 import sys
 
 import torch
-from setting import SHAPES, gsm8k_eval_set, load_gsm8k, parser, random_model, training_columns
+from setting import SHAPES, gsm8k_eval_suite, load_gsm8k, parser, random_model, training_columns
 from torch.profiler import ProfilerActivity, profile
 from trainers import USUAL_SCRIPT, Clock, sft_trainer, stock_trainer
 
@@ -35,14 +35,14 @@ WAYS = {
 }
 
 
-def measure(way, flags, columns, eval_set):
+def measure(way, flags, columns, eval_suite):
     model, clock = random_model(SHAPES[flags.shape]), Clock()
     steps = flags.steps // 2 if "packed" in way else flags.steps
     options = WAYS[way] | {"max_steps": Clock.WARM_UP + steps, "seed": flags.seed}
     if way.startswith("sft"):
-        trainer = sft_trainer(model, columns, eval_set, flags.scratch / "step", **options)[0]
+        trainer = sft_trainer(model, columns, eval_suite, flags.scratch / "step", **options)[0]
     else:
-        trainer = stock_trainer(model, columns, eval_set.renderer.tokenizer, flags.scratch / "step", **options)
+        trainer = stock_trainer(model, columns, eval_suite.renderer.tokenizer, flags.scratch / "step", **options)
     trainer.add_callback(clock)
     loss = trainer.train().training_loss
     result = {"mean_s": round(statistics.fmean(clock.seconds()), 4), "mean_loss": round(loss, 4)}
@@ -81,11 +81,11 @@ def main():
     results = {}
     with log_to_stderr():
         train, test, renderer = load_gsm8k(flags)
-        columns, eval_set = training_columns(train[:1024], renderer, 4096), gsm8k_eval_set(test, renderer)
+        columns, eval_suite = training_columns(train[:1024], renderer, 4096), gsm8k_eval_suite(test, renderer)
         for way in flags.ways:
             gc.collect()
             torch.cuda.empty_cache()
-            results[way] = measure(way, flags, columns, eval_set)
+            results[way] = measure(way, flags, columns, eval_suite)
             print(way, results[way], file=sys.stderr)
     for way, result in results.items():
         if baseline := results.get("trl_packed" if "packed" in way else "usual_script"):

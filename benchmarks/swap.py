@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import psutil
 import torch
-from setting import gsm8k_eval_set, load_gsm8k, parser, pcie_seconds_per_byte, random_model, training_columns
+from setting import gsm8k_eval_suite, load_gsm8k, parser, pcie_seconds_per_byte, random_model, training_columns
 from trainers import sft_trainer
 from transformers import TrainerCallback
 
@@ -56,16 +56,20 @@ class SwapAfterEachStep(TrainerCallback):
 
 def train_and_swap(kinds, flags):
     train, test, renderer = load_gsm8k(flags)
-    model, eval_set, run = random_model(), gsm8k_eval_set(test, renderer), RunFolder(flags.scratch.absolute() / "run")
+    model, eval_suite, run = (
+        random_model(),
+        gsm8k_eval_suite(test, renderer),
+        RunFolder(flags.scratch.absolute() / "run"),
+    )
     footprint, gpu = Footprint.of(model, COMPENSATED, 2), measure_gpu(model.device)
-    columns, workloads = training_columns(train[:1024], renderer, 4096), [eval_set.workload]
-    trainer, step = sft_trainer(model, columns, eval_set, run.path, max_steps=len(kinds), warmup_steps=0)
+    columns, workloads = training_columns(train[:1024], renderer, 4096), [eval_suite.workload]
+    trainer, step = sft_trainer(model, columns, eval_suite, run.path, max_steps=len(kinds), warmup_steps=0)
     plan = plan_swap("park_nothing", footprint, workloads, gpu, step.peak, step.peak - footprint.training_state)
     settings, dist = EngineSettings(), Distributed()
     spec = engine_spec(model, torch.bfloat16, settings, workloads, plan)
     offloader = Offloader(model.device, trainer.components.step.fixed_memory)
     requests = [
-        Request(tokens.prompt, replace(eval_set.sets[0].params, max_tokens=4)) for tokens in eval_set.tokens[:64]
+        Request(tokens.prompt, replace(eval_suite.sets[0].params, max_tokens=4)) for tokens in eval_suite.tokens[:64]
     ]
     with open_engine(spec, settings, ProcessLauncher(), run.shared_dir, run.logs, dist) as engine:
         sampler = make_sampler(engine, model, renderer, plan, offloader, lambda: trainer.optimizer, dist)

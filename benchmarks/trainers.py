@@ -48,7 +48,7 @@ def stock_trainer(model, columns, tokenizer, folder, master_weights=False, **opt
     )
 
 
-def sft_trainer(model, columns, eval_set, folder, graphs=True, **options):
+def sft_trainer(model, columns, eval_suite, folder, graphs=True, **options):
     """The product's trainer and the plan of its step. It saves and evaluates nothing."""
     reset_bitsandbytes_overrides()
     arguments, optimizer = SFTConfig(str(folder), **RECIPE | options), options.get("optim", COMPENSATED)
@@ -60,15 +60,17 @@ def sft_trainer(model, columns, eval_set, folder, graphs=True, **options):
         objective, run, policy, dist = SftObjective(), RunFolder(folder), BestCheckpointPolicy(), Distributed()
         coefficient, tokens = trainer.router_aux_loss_coef, columns["input_ids"][0]
         train_step = make_packed_step(model, objective.loss, chosen, coefficient, tokens, max(lengths))
-        checkpointer = Checkpointer(run, model, eval_set.renderer, policy, dist)
-        schedule = EvalSchedule(run, eval_set, policy, lambda: nullcontext(DirectSampler(None)), trainer.signals, dist)
+        checkpointer = Checkpointer(run, model, eval_suite.renderer, policy, dist)
+        schedule = EvalSchedule(
+            run, eval_suite, policy, lambda: nullcontext(DirectSampler(None)), trainer.signals, dist
+        )
         return Components(train_step, checkpointer, schedule, objective)
 
     trainer = Trainer(
         model,
         arguments,
         train_dataset=Dataset.from_dict(columns),
-        processing_class=eval_set.renderer.tokenizer,
+        processing_class=eval_suite.renderer.tokenizer,
         optimizer_cls_and_kwargs=optimizer_for_trainer(optimizer, arguments),
         build=build,
         dist=Distributed(),

@@ -38,7 +38,7 @@ Losses = Mapping[str, Sequence[tuple[float, int]]]
 """By set, each row's summed loss and its number of tokens."""
 
 
-def evaluate(eval_set: EvalSuite, sampler: Sampler, step: int, save: Save, background: bool = False) -> "PendingEval":
+def evaluate(eval_suite: EvalSuite, sampler: Sampler, step: int, save: Save, background: bool = False) -> "PendingEval":
     """Do all that needs this step's weights. On several ranks all call this, and the main rank takes the result.
 
     `save` is called with the answers before the loss and the scores are computed, so that no failure there loses
@@ -48,8 +48,8 @@ def evaluate(eval_set: EvalSuite, sampler: Sampler, step: int, save: Save, backg
     losses: Losses = {}
     with _isolated_from_training(sampler.model):
         try:
-            if eval_set.requests:
-                samples = sampler.submit(eval_set.requests, timer, background)
+            if eval_suite.requests:
+                samples = sampler.submit(eval_suite.requests, timer, background)
             else:  # Every set is scored by its loss, so no engine is woken.
                 samples = completed(Samples(checksum=checksum_of(weight_stream(sampler.model))))
         except EngineError as error:
@@ -58,12 +58,12 @@ def evaluate(eval_set: EvalSuite, sampler: Sampler, step: int, save: Save, backg
             samples = Future()
             samples.set_exception(error)
         else:
-            if (with_loss := [one for one in eval_set.sets if one.with_loss]) and sampler.model is not None:
+            if (with_loss := [one for one in eval_suite.sets if one.with_loss]) and sampler.model is not None:
                 if not background and samples.result().completions:
-                    save(_build_evaluation(eval_set, step, samples.result(), {}))
+                    save(_build_evaluation(eval_suite, step, samples.result(), {}))
                 with timer.measure("loss"):
                     losses = {one.name: _measure_losses(sampler.model, one, step) for one in with_loss}
-    return PendingEval(eval_set, sampler, step, save, background, samples, losses, timer)
+    return PendingEval(eval_suite, sampler, step, save, background, samples, losses, timer)
 
 
 def note_earlier_answers(run: RunFolder, sampler: Sampler, dist: Distributed) -> None:
@@ -73,7 +73,7 @@ def note_earlier_answers(run: RunFolder, sampler: Sampler, dist: Distributed) ->
 
 
 def score_missing(
-    run: RunFolder, steps: Iterable[int], eval_set: EvalSuite, sampler: Sampler, save: Save, dist: Distributed
+    run: RunFolder, steps: Iterable[int], eval_suite: EvalSuite, sampler: Sampler, save: Save, dist: Distributed
 ) -> dict[int, Metrics]:
     """Evaluate each step from its checkpoint. Step 0 has none, so for that the model must still be as it began."""
     metrics = {}
@@ -81,7 +81,7 @@ def score_missing(
         logger.info("Step %d has no score, so it is evaluated again.", step)
         if step:
             load_checkpoint(sampler.model, run.checkpoint(step))
-        metrics[step] = dist.broadcast(evaluate(eval_set, sampler, step, save).metrics)
+        metrics[step] = dist.broadcast(evaluate(eval_suite, sampler, step, save).metrics)
     return metrics
 
 
@@ -90,7 +90,7 @@ class PendingEval:
 
     def __init__(
         self,
-        eval_set: EvalSuite,
+        eval_suite: EvalSuite,
         sampler: Sampler,
         step: int,
         save: Save,
@@ -100,7 +100,7 @@ class PendingEval:
         timer: Timer,
     ) -> None:
         self.step = step
-        self._eval_set, self._sampler, self._save, self._background = eval_set, sampler, save, background
+        self._eval_suite, self._sampler, self._save, self._background = eval_suite, sampler, save, background
         self._samples, self._losses, self._timer = samples, losses, timer
         self._scored: Future[Evaluation] | None = None
 
@@ -124,7 +124,7 @@ class PendingEval:
 
     def _save_and_score(self) -> "Future[Evaluation]":
         try:
-            answered = _build_evaluation(self._eval_set, self.step, self._samples.result(), self._losses)
+            answered = _build_evaluation(self._eval_suite, self.step, self._samples.result(), self._losses)
         except EngineError as error:
             if not self._sampler.has_answered and is_lasting(error):
                 raise
@@ -133,9 +133,9 @@ class PendingEval:
 
         def score() -> Evaluation:
             with self._timer.measure("score"):
-                return answered.scored_by(self._eval_set.scorer)
+                return answered.scored_by(self._eval_suite.scorer)
 
-        if self._background and self._eval_set.scorer.may_run_in_thread:
+        if self._background and self._eval_suite.scorer.may_run_in_thread:
             return in_thread(score)
         with _isolated_from_training(self._sampler.model):
             return completed(score())
@@ -157,9 +157,9 @@ def _measure_losses(model: Model, eval_set: EvalSet, step: int) -> list[tuple[fl
     return losses
 
 
-def _build_evaluation(eval_set: EvalSuite, step: int, samples: Samples, losses: Losses) -> Evaluation:
-    answers, rows = deque(zip(eval_set.requests, samples.completions, strict=True)), []
-    for one in eval_set.sets:
+def _build_evaluation(eval_suite: EvalSuite, step: int, samples: Samples, losses: Losses) -> Evaluation:
+    answers, rows = deque(zip(eval_suite.requests, samples.completions, strict=True)), []
+    for one in eval_suite.sets:
         for index, row in enumerate(one.rows):
             answered = AnsweredRow(
                 id=row.id,
@@ -178,7 +178,7 @@ def _build_evaluation(eval_set: EvalSuite, step: int, samples: Samples, losses: 
             if losses.get(one.name):
                 answered.loss = losses[one.name][index]
             rows.append(answered)
-    by_set = {one.name: _record_of(one) for one in eval_set.sets}
+    by_set = {one.name: _record_of(one) for one in eval_suite.sets}
     decodings = [record.decoding for record in by_set.values() if record.decoding]
     return Evaluation(
         step=step,
@@ -187,7 +187,7 @@ def _build_evaluation(eval_set: EvalSuite, step: int, samples: Samples, losses: 
         decoding={"engine": samples.engine, "weights": samples.weights, **decodings[0]} if decodings else {},
         by_set=by_set,
         predictions=[strip_reasoning(row.samples[0]) if row.samples else "" for row in rows],
-        reference=[row.answer for row in eval_set.rows],
+        reference=[row.answer for row in eval_suite.rows],
         rows=rows,
     )
 

@@ -28,13 +28,13 @@ _MAX_SHARE_BESIDE_REPLICA = 0.25
 @dataclass(frozen=True)
 class LoadedModel:
     model: Model
-    eval_set: EvalSuite
+    eval_suite: EvalSuite
     settings: Settings
     launcher: Launcher | None
     """None if transformers generates."""
 
     def open_sampler(self, shared_dir: Path, log_dir: Path) -> AbstractContextManager[Sampler]:
-        renderer, workload, dtype = self.eval_set.renderer, self.eval_set.workload, self.model.dtype
+        renderer, workload, dtype = self.eval_suite.renderer, self.eval_suite.workload, self.model.dtype
         return open_sampler(self.model, renderer, workload, self.settings, self.launcher, shared_dir, log_dir, dtype)
 
 
@@ -51,14 +51,14 @@ def load_for_eval(settings: Settings, splits: Splits, scorer: Scorer, run: RunFo
     elif not settings.engine_is_url:
         check_vllm_version(launcher.vllm_version, info.config.model_type)
         check_replica_gpus(settings, info.config)
-    eval_set = render_eval_suite(settings, info, splits, scorer)
+    eval_suite = render_eval_suite(settings, info, splits, scorer)
     move = partial(_move_to_device, beside_replicas=launcher is not None and is_remote(settings))
     if run:
         model = load_run_model(info, settings, move)
     else:
         model = load_model(info, training_dtype(), settings.trust_remote_code)
         move(model)
-    return LoadedModel(model, eval_set, settings, launcher)
+    return LoadedModel(model, eval_suite, settings, launcher)
 
 
 def _move_to_device(model: Model, beside_replicas: bool) -> None:

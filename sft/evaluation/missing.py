@@ -66,9 +66,9 @@ def _complete_with_model(run: RunFolder, settings: Settings, steps: list[int]) -
     if steps:
         with loaded.open_sampler(run.shared_dir, run.logs) as sampler:
             note_earlier_answers(run, sampler, dist)
-            score_missing(run, steps, loaded.eval_set, sampler, partial(_save, run), dist)
+            score_missing(run, steps, loaded.eval_suite, sampler, partial(_save, run), dist)
     if _lacks_best(run):
-        write_best(loaded.model, loaded.eval_set.renderer, run, policy_of(run), run.checkpoints(), dist)
+        write_best(loaded.model, loaded.eval_suite.renderer, run, policy_of(run), run.checkpoints(), dist)
 
 
 def _run_settings(run: RunFolder, explicit_flags: dict[str, Any]) -> Settings:

@@ -26,15 +26,15 @@ class EvalSchedule:
     def __init__(
         self,
         run: RunFolder,
-        eval_set: EvalSuite,
+        eval_suite: EvalSuite,
         policy: BestCheckpointPolicy,
         open_sampler: Callable[[], AbstractContextManager[Sampler]],
         signals: Signals,
         dist: Distributed,
-        test_set: EvalSuite | None = None,
+        test_suite: EvalSuite | None = None,
     ) -> None:
-        self.run, self.eval_set, self.policy = run, eval_set, policy
-        self._open_sampler, self._signals, self._dist, self._test_set = open_sampler, signals, dist, test_set
+        self.run, self.eval_suite, self.policy = run, eval_suite, policy
+        self._open_sampler, self._signals, self._dist, self._test_suite = open_sampler, signals, dist, test_suite
         self._report = LiveReport(run, policy)
         self._sampler: Sampler | None = None
         self.pending: PendingEval | None = None
@@ -66,13 +66,13 @@ class EvalSchedule:
 
     def evaluate(self, step: int) -> Metrics:
         with self._signals.interruptible():
-            pending = evaluate(self.eval_set, self.sampler, step, self._save)
+            pending = evaluate(self.eval_suite, self.sampler, step, self._save)
             return self._dist.broadcast(lambda: self._finish(pending))
 
     def evaluate_in_background(self, step: int) -> None:
         """`collect` gives its metrics."""
         with self._signals.interruptible():
-            self.pending = evaluate(self.eval_set, self.sampler, step, self._save, background=True)
+            self.pending = evaluate(self.eval_suite, self.sampler, step, self._save, background=True)
 
     def collect(self, current_step: int, wait: bool) -> Metrics | None:
         """None if the pending evaluation has not ended. After a signal it gives up, for the caller to save and exit."""
@@ -93,20 +93,20 @@ class EvalSchedule:
     def score_missing(self, steps: Iterable[int]) -> dict[int, Metrics]:
         """The model is left with the weights of the last of them."""
         with self._signals.interruptible():
-            metrics = score_missing(self.run, steps, self.eval_set, self.sampler, self._save, self._dist)
+            metrics = score_missing(self.run, steps, self.eval_suite, self.sampler, self._save, self._dist)
         if metrics and self._dist.is_main:
             self._report.refresh()
         return metrics
 
     def score_test_set(self, loaded_step: int | None) -> None:
         """The test set is scored once, on the best checkpoint. `loaded_step` is the one that the model holds now."""
-        if not self._test_set or (best := self._dist.broadcast(self._untested_best)) is None:
+        if not self._test_suite or (best := self._dist.broadcast(self._untested_best)) is None:
             return
         logger.info("Scoring the test set on step %d, the best.", best)
         if best != loaded_step:
             load_checkpoint(self.sampler.model, self.run.checkpoint(best))
         with self._signals.interruptible():
-            self._dist.broadcast(evaluate(self._test_set, self.sampler, best, self._save_test).metrics)
+            self._dist.broadcast(evaluate(self._test_suite, self.sampler, best, self._save_test).metrics)
 
     def best(self) -> StepScore | None:
         return self._dist.broadcast(lambda: self.policy.best_score(self.run.scores()))

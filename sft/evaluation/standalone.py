@@ -79,7 +79,7 @@ def _load_and_evaluate(
         # transformers writes nothing, so with it the working folder may be read-only.
         scratch = stack.enter_context(scratch_dir()) if loaded.launcher else Path()
         sampler = stack.enter_context(loaded.open_sampler(scratch / ".exchange", scratch / "logs"))
-        evaluation = evaluate(loaded.eval_set, sampler, step, save).result()
+        evaluation = evaluate(loaded.eval_suite, sampler, step, save).result()
         if loaded.launcher and evaluation.status == "failed":
             keep_logs(scratch)
     return evaluation

@@ -72,16 +72,16 @@ class ExportEvaluator:
 
     def render(self, merged: ModelInfo) -> EvalSuite:
         """With the merged model, whose tokenizer and template are the run's."""
-        eval_set = render_eval_suite(self._settings, merged, self._splits, self._scorer)
-        if self._tools and any(tokens.multi_modal for tokens in eval_set.tokens):
+        eval_suite = render_eval_suite(self._settings, merged, self._splits, self._scorer)
+        if self._tools and any(tokens.multi_modal for tokens in eval_suite.tokens):
             raise InputError("The evaluation rows have images, which the GGUF cannot take. Use --format merged.")
-        return eval_set
+        return eval_suite
 
-    def evaluate(self, eval_set: EvalSuite) -> Evaluation:
+    def evaluate(self, eval_suite: EvalSuite) -> Evaluation:
         step, weights = self._source.step, self._export.quantization or self._export.format
         try:
-            with self._open_engine(eval_set) as engine:
-                evaluation = evaluate(eval_set, DirectSampler(engine, weights=weights), step, self._save).result()
+            with self._open_engine(eval_suite) as engine:
+                evaluation = evaluate(eval_suite, DirectSampler(engine, weights=weights), step, self._save).result()
                 if evaluation.status == "failed":
                     raise EngineError(evaluation.error)  # So the engine's log is kept.
         except (EngineError, InputError) as error:
@@ -108,23 +108,23 @@ class ExportEvaluator:
         return [*lines, _describe(f"Step {before.step} in the run", before), verdict]
 
     @contextmanager
-    def _open_engine(self, eval_set: EvalSuite) -> Iterator[Engine]:
+    def _open_engine(self, eval_suite: EvalSuite) -> Iterator[Engine]:
         gc.collect()  # A merge or a calibration may have left memory on the GPU, and a server wants all of it.
         torch.cuda.empty_cache()
-        longest = eval_set.workload.longest
+        longest = eval_suite.workload.longest
         if self._tools:
             logger.info("Starting llama-server.")
             # It keeps a slot's last tokens free. With --special it looks for stop strings in the text that we see.
             flags = ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * (longest + 8)), "--special"]
             flags += ["--cache-ram", "0", "--slots"]
             with llama_server(self._tools, self._output, self._hosting.stall_timeout, flags) as server:
-                _warn_if_chats_differ(server, eval_set)
+                _warn_if_chats_differ(server, eval_suite)
                 yield server
             return
         info = load_model_info(self._hosting)
         if self._launcher:
             flags = [*OFFLINE_FLAGS, "--max-model-len", str(longest)]
-            with serve_model(self._hosting, info, eval_set.renderer, self._launcher, flags) as pool:
+            with serve_model(self._hosting, info, eval_suite.renderer, self._launcher, flags) as pool:
                 yield pool
         else:
             model = load_model(info, training_dtype(), self._source.trust_remote_code)
@@ -141,12 +141,12 @@ def _describe(name: str, evaluation: Evaluation) -> str:
     return f"{name}, by {engine}: {evaluation.describe()}; {evaluation.cut_off_share:.0%} cut off"
 
 
-def _warn_if_chats_differ(server: LlamaCppEngine, eval_set: EvalSuite) -> None:
+def _warn_if_chats_differ(server: LlamaCppEngine, eval_suite: EvalSuite) -> None:
     """The score is on our tokens. Those who chat get llama.cpp's own template engine and tokenizer."""
-    for row, tokens in zip(eval_set.rows[:_CHECKED_CHATS], eval_set.tokens, strict=False):
+    for row, tokens in zip(eval_suite.rows[:_CHECKED_CHATS], eval_suite.tokens, strict=False):
         options = {"tools": row.tools, "chat_template_kwargs": row.template_args}
         try:
-            turns = eval_set.renderer.template.format_messages(row.prompt)
+            turns = eval_suite.renderer.template.format_messages(row.prompt)
             theirs = server.prompt_for(turns, {name: value for name, value in options.items() if value})
             if theirs == tokens.prompt:
                 continue

@@ -42,7 +42,7 @@ def export_run(settings: ExportSettings, output: Path) -> int:
             is_adapter = settings.format == "adapter"
             finished = scratch / "model"
             model = write_adapter(source, finished) if is_adapter else write_merged(source, scratch / "merged")
-            eval_set = evaluator.render(model) if evaluator else None
+            eval_suite = evaluator.render(model) if evaluator else None
             if not is_adapter:
                 finished = convert(settings, source, model, tools, calibration_rows, scratch)
             move_into_place(finished, output)
@@ -50,10 +50,10 @@ def export_run(settings: ExportSettings, output: Path) -> int:
     if settings.push_to_hub:
         with log_to_stderr():
             push_adapter(settings.push_to_hub, source, output)
-    if not (evaluator and eval_set):
+    if not (evaluator and eval_suite):
         return 0
     with log_to_stderr():
-        evaluation = evaluator.evaluate(eval_set)
+        evaluation = evaluator.evaluate(eval_suite)
         comparison = evaluator.compare(evaluation) if evaluation.status == "scored" else None
     if comparison is None:
         return print_metrics(evaluation)

@@ -85,12 +85,12 @@ def _check_scored_alike(first: TrainJob, job: TrainJob) -> None:
 
 
 def _scoring(job: TrainJob) -> list[object]:
-    return [one.settings.model_dump(exclude=set(DECODING_KEYS)) for one in job.eval_set.sets]
+    return [one.settings.model_dump(exclude=set(DECODING_KEYS)) for one in job.eval_suite.sets]
 
 
 def _scored_rows(job: TrainJob) -> list[object]:
     """Without the system prompt, which may be varied."""
-    rows = [row for eval_set in (job.eval_set, job.test_set) if eval_set for row in eval_set.rows]
+    rows = [row for eval_suite in (job.eval_suite, job.test_suite) if eval_suite for row in eval_suite.rows]
     return [(row.set, row.id, row.turns[1:] if row.has_default_system else row.turns) for row in rows]
 
 

@@ -44,7 +44,7 @@ class SharedEngineRunner:
         engine = self._engine_for(job)
         try:
             with own_run(job.inputs, disk_needed(job), self._dist):
-                train(replace(job, test_set=None), engine, self._dist, self._baselines, writes_best(job))
+                train(replace(job, test_suite=None), engine, self._dist, self._baselines, writes_best(job))
         except (Diverged, OutOfMemory):
             if engine and job.plan.remote:  # It may still be answering for this trial.
                 engine.stop()
@@ -55,7 +55,7 @@ class SharedEngineRunner:
 
     def finish(self, job: TrainJob) -> None:
         """Give the winner its test score and its best/."""
-        needs_answers = job.test_set and self._dist.broadcast(job.inputs.run.why_untested)
+        needs_answers = job.test_suite and self._dist.broadcast(job.inputs.run.why_untested)
         finish_best_step(job, self._engine_for(job) if needs_answers else None, self._dist)
 
     def close(self) -> None:

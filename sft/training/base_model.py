@@ -32,7 +32,7 @@ def keep_base_model(job: TrainJob, model: PreTrainedModel) -> Repo:
     if not has_weights(run.base):
         logger.info("Saving the model that the adapter is trained on in %s.", run.base)
         with files.staged(run.base) as folder:
-            renderer = copy.copy(job.eval_set.renderer)
+            renderer = copy.copy(job.eval_suite.renderer)
             if info.added_tokens:  # The weights have no rows for them.
                 renderer.tokenizer = info.added_tokens.base_tokenizer
             save_config_and_tokenizer(model, renderer, folder)

@@ -105,7 +105,7 @@ class SFTTrainerWithVLLMEval(Trainer):
             mode = "min" if self._policy.lower_is_better else "max"
             self.args.lr_scheduler_kwargs = (self.args.lr_scheduler_kwargs or {}) | {"mode": mode}
         collate = self.data_collator if self._is_vision_dataset else None
-        warn_if_trl_renders_otherwise(self.eval_dataset, self.components.schedule.eval_set, self.args, collate)
+        warn_if_trl_renders_otherwise(self.eval_dataset, self.components.schedule.eval_suite, self.args, collate)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **options: Any) -> Any:
         if self.args.eval_strategy == "no":
@@ -138,16 +138,18 @@ class SFTTrainerWithVLLMEval(Trainer):
                 self._reporter.collect(wait=True)  # An evaluation in the background still needs its own step's losses.
                 self._measure_losses(self._scorer, self.eval_dataset)
             return super().evaluate(metric_key_prefix=metric_key_prefix)
-        eval_set, scorer = schedule.eval_set, self._scorer
+        eval_suite, scorer = schedule.eval_suite, self._scorer
         if isinstance(eval_dataset, str):
             eval_dataset = self._given_eval_dataset[eval_dataset]
         if eval_dataset is not None:  # It may lack the set that picks the best step.
             scorer = replace(scorer.for_dataset(eval_dataset, bool(scorer.losses)), metric="")
-            eval_set = self._make_eval_set(load_eval_sets(eval_dataset, self._text_key)[0], eval_set.renderer, scorer)
+            eval_suite = self._make_eval_suite(
+                load_eval_sets(eval_dataset, self._text_key)[0], eval_suite.renderer, scorer
+            )
         if scorer.losses:
             self._measure_losses(scorer, self.eval_dataset if eval_dataset is None else self._prepared(eval_dataset))
-        with schedule.run.lock(), self._open_sampler(eval_set) as sampler:
-            evaluation = evaluate(eval_set, sampler, step, save=lambda evaluation: None).result()
+        with schedule.run.lock(), self._open_sampler(eval_suite) as sampler:
+            evaluation = evaluate(eval_suite, sampler, step, save=lambda evaluation: None).result()
         if evaluation.status != "scored":
             raise (EngineError if evaluation.status == "failed" else ScorerError)(evaluation.error)
         return self._reporter.publish(evaluation.metrics, metric_key_prefix, step, self.state.epoch)
@@ -179,15 +181,15 @@ class SFTTrainerWithVLLMEval(Trainer):
         renderer = Renderer(tokenizer, stop_ids, is_chat, ChatFeatures.from_rows(rows), image_processor)
         if not renderer.template.supports_tools:
             raise InputError("eval_dataset has tools, which the chat template does not print. Use one that does.")
-        run, eval_set = RunFolder(Path(self.args.output_dir)), self._make_eval_set(rows, renderer, self._scorer)
-        own_sampler = partial(self._open_sampler, eval_set)
+        run, eval_suite = RunFolder(Path(self.args.output_dir)), self._make_eval_suite(rows, renderer, self._scorer)
+        own_sampler = partial(self._open_sampler, eval_suite)
         return Components(
             step=TrlStep(self),
             checkpointer=Checkpointer(run, self.model, renderer, self._policy, self._dist),
-            schedule=EvalSchedule(run, eval_set, self._policy, own_sampler, self.signals, self._dist),
+            schedule=EvalSchedule(run, eval_suite, self._policy, own_sampler, self.signals, self._dist),
         )
 
-    def _make_eval_set(self, rows: Sequence[Row], renderer: Renderer, scorer: Scorer) -> EvalSuite:
+    def _make_eval_suite(self, rows: Sequence[Row], renderer: Renderer, scorer: Scorer) -> EvalSuite:
         bad_rows, context = BadRows(), context_length(self.model.config)
         rendered = render_eval_rows(rows, renderer, context, False, "evaluation rows", bad_rows)
         if bad_rows:
@@ -198,7 +200,7 @@ class SFTTrainerWithVLLMEval(Trainer):
         )
         return make_eval_suite(rendered, renderer, context, scorer, by_set, legacy=self._legacy)
 
-    def _open_sampler(self, eval_set: EvalSuite) -> AbstractContextManager[Sampler]:
+    def _open_sampler(self, eval_suite: EvalSuite) -> AbstractContextManager[Sampler]:
         model, args, run = self.model, self.args, self.components.schedule.run
         dtype = torch.bfloat16 if args.bf16 and model.device.type == "cuda" else model.dtype
         memory = None
@@ -208,7 +210,7 @@ class SFTTrainerWithVLLMEval(Trainer):
             peak = footprint.trl_step_peak(args.per_device_train_batch_size * longest, args.gradient_checkpointing)
             memory = TrainerMemory(footprint, peak, lambda: self.optimizer)
         engine = self._engine_settings, self._launcher, run.shared_dir, run.logs, dtype
-        return open_sampler(model, eval_set.renderer, eval_set.workload, *engine, memory)
+        return open_sampler(model, eval_suite.renderer, eval_suite.workload, *engine, memory)
 
     def _longest_training_row(self) -> int:
         rows = self.train_dataset

@@ -78,12 +78,12 @@ def load_eval_sets(eval_dataset: Any, text_key: str, legacy: bool = False) -> tu
     return rows, any(kinds)
 
 
-def warn_if_trl_renders_otherwise(prepared: Any, eval_set: EvalSuite, args: Any, collate: Any) -> None:
+def warn_if_trl_renders_otherwise(prepared: Any, eval_suite: EvalSuite, args: Any, collate: Any) -> None:
     """`collate` is given for rows with images, which get their tokens only from it."""
     for name, rows in (prepared if isinstance(prepared, dict) else {"eval": prepared}).items():
-        rendered = zip(eval_set.rows, eval_set.tokens, strict=True)
+        rendered = zip(eval_suite.rows, eval_suite.tokens, strict=True)
         prompts = [tokens.prompt for row, tokens in rendered if row.set == str(name)]
-        if any(one.name == str(name) and one.params is None for one in eval_set.sets):
+        if any(one.name == str(name) and one.params is None for one in eval_suite.sets):
             continue
         comparable = isinstance(rows, Dataset) and len(rows) == len(prompts) and "input_ids" in rows.column_names
         if collate:

@@ -29,9 +29,9 @@ def rows_as_json(splits: Splits, rendered: RenderedSplits) -> Iterator[dict[str,
 
 def describe_job(job: TrainJob, colour: bool) -> Iterator[str]:
     yield from _describe_training_rows(job)
-    yield from _describe_eval_set("Evaluation", job.eval_set)
-    if job.test_set:
-        yield from _describe_eval_set("Test", job.test_set)
+    yield from _describe_eval_suite("Evaluation", job.eval_suite)
+    if job.test_suite:
+        yield from _describe_eval_suite("Test", job.test_suite)
     yield from _show_examples(job, colour)
     yield ""
     yield describe_trained_weights(job.meta_model)
@@ -49,27 +49,27 @@ def _describe_training_rows(job: TrainJob) -> Iterator[str]:
     if max_length := job.inputs.settings.max_length:
         yield f"Length limit: {max_length} tokens, from --max_length."
     elif all(source.is_text for source in job.inputs.settings.training_sources.values()):
-        yield f"Length limit: {min(TRAINING_WINDOW, job.eval_set.context)} tokens, which --max_length changes."
+        yield f"Length limit: {min(TRAINING_WINDOW, job.eval_suite.context)} tokens, which --max_length changes."
     else:
-        context = job.eval_set.context
+        context = job.eval_suite.context
         yield f"Length limit: {training.lengths.max()} tokens, the longest row, within the context of {context}."
 
 
-def _describe_eval_set(title: str, eval_set: EvalSuite) -> Iterator[str]:
-    for one in eval_set.sets:
+def _describe_eval_suite(title: str, eval_suite: EvalSuite) -> Iterator[str]:
+    for one in eval_suite.sets:
         named = ("" if one.name in ("eval", "test") else f" set {one.name}") + (", a guard" * one.settings.guard)
         if one.params is None:
             lengths = [1 + len(tokens.answer) for tokens in one.tokens]
             yield f"{title}{named}: {len(lengths):,} texts of {format_range(lengths)}; scored by their loss."
             continue
         lengths = [len(tokens.prompt) for tokens in one.tokens]
-        scored = f"; scored by {escape_control_chars(one.settings.score)}" if len(eval_set.sets) > 1 else ""
+        scored = f"; scored by {escape_control_chars(one.settings.score)}" if len(eval_suite.sets) > 1 else ""
         limit = f"up to {one.params.max_tokens} new tokens{scored}"
         yield f"{title}{named}: {len(lengths):,} prompts of {format_range(lengths)}; {limit}."
 
 
 def _show_examples(job: TrainJob, colour: bool) -> Iterator[str]:
-    renderer, lengths = job.eval_set.renderer, job.training.lengths
+    renderer, lengths = job.eval_suite.renderer, job.training.lengths
     yield f"\nWhat carries loss is {highlight_loss('shown like this', True, colour)}."
     titles = {int(lengths.argmax()): "longest", int(lengths.argmin()): "shortest"}
     if not job.mix.repeats_first_epoch:
@@ -80,9 +80,9 @@ def _show_examples(job: TrainJob, colour: bool) -> Iterator[str]:
         spans = split_by_loss(sequence["input_ids"], sequence["labels"], renderer)
         yield f"\nThe {title} training row ({escape_control_chars(job.location(index))}):"
         yield "".join(highlight_loss(*span, colour) for span in spans)
-    for one in [one for one in job.eval_set.sets if one.params]:
+    for one in [one for one in job.eval_suite.sets if one.params]:
         row, tokens = one.rows[0], one.tokens[0]
-        named = f" of the set {one.name}" if len(job.eval_set.sets) > 1 else ""
+        named = f" of the set {one.name}" if len(job.eval_suite.sets) > 1 else ""
         yield f"\nThe first evaluation prompt{named} ({escape_control_chars(row.location)}):"
         yield highlight_loss(renderer.detokenize(tokens.prompt), False, colour)
         yield f"Its reference: {highlight_loss(row.answer, False, colour)}"

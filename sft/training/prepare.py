@@ -78,8 +78,8 @@ class TrainJob:
     info: ModelInfo
     training: TokenizedDataset
     mix: Mix
-    eval_set: EvalSuite
-    test_set: EvalSuite | None
+    eval_suite: EvalSuite
+    test_suite: EvalSuite | None
     workloads: list[Workload]
     launcher: Launcher | None
     """None if transformers generates."""
@@ -154,13 +154,13 @@ def plan_job(
     if not len(training.dataset):
         remedy = "Correct them, or allow longer ones." if rendered.bad_rows.has_long_rows else "Correct them."
         raise InputError(f"No training rows are left. {rendered.bad_rows} {remedy}")
-    eval_set, test_set = _make_eval_sets(inputs, info, rendered)
+    eval_suite, test_suite = _make_eval_suites(inputs, info, rendered)
     if launcher:
         check_vllm_version(launcher.vllm_version, info.config.model_type)
-    workloads = [eval_set.workload]
-    if test_set:  # It is answered only once, so beside answered sets it merely has to fit.
+    workloads = [eval_suite.workload]
+    if test_suite:  # It is answered only once, so beside answered sets it merely has to fit.
         workloads.append(
-            Workload(test_set.workload.longest, test_set.context) if eval_set.requests else test_set.workload
+            Workload(test_suite.workload.longest, test_suite.context) if eval_suite.requests else test_suite.workload
         )
 
     fields, dtype = trainer_fields(settings), training_dtype()
@@ -172,7 +172,7 @@ def plan_job(
     if fields.get("packing"):
         if fields.get("packing_strategy") == "wrapped" and any(s.is_text for s in settings.training_sources.values()):
             raise InputError("--trainer's packing_strategy `wrapped` lets documents attend to each other. Remove it.")
-        pack_length = settings.max_length or max(*lengths, min(_PACK_LENGTH, eval_set.context))
+        pack_length = settings.max_length or max(*lengths, min(_PACK_LENGTH, eval_suite.context))
         lengths = [pack_length]
     model = meta_model(info, settings, dtype)
     if settings.qlora:
@@ -207,8 +207,8 @@ def plan_job(
         info=info,
         training=training,
         mix=mix,
-        eval_set=eval_set,
-        test_set=test_set,
+        eval_suite=eval_suite,
+        test_suite=test_suite,
         workloads=workloads,
         launcher=launcher,
         meta_model=model,
@@ -233,7 +233,9 @@ def _mix_files(inputs: RunInputs, training: TokenizedDataset) -> Mix:
     return mix
 
 
-def _make_eval_sets(inputs: RunInputs, info: ModelInfo, rendered: RenderedSplits) -> tuple[EvalSuite, EvalSuite | None]:
+def _make_eval_suites(
+    inputs: RunInputs, info: ModelInfo, rendered: RenderedSplits
+) -> tuple[EvalSuite, EvalSuite | None]:
     settings, splits, context = inputs.settings, inputs.splits, context_length(info.config)
 
     def make(rows: Sequence[Row], kept: RenderedRows, scorer: Scorer, test: bool) -> EvalSuite:
@@ -241,8 +243,10 @@ def _make_eval_sets(inputs: RunInputs, info: ModelInfo, rendered: RenderedSplits
         by_set = settings_by_set(settings, test)
         return make_eval_suite(kept, rendered.renderer, context, scorer, by_set, settings.seed, splits.legacy)
 
-    eval_set = make(splits.evaluation, rendered.evaluation, inputs.scorer, test=False)
-    return eval_set, make(splits.test, rendered.test, inputs.scorer.for_test_sets(), test=True) if splits.test else None
+    eval_suite = make(splits.evaluation, rendered.evaluation, inputs.scorer, test=False)
+    return eval_suite, make(
+        splits.test, rendered.test, inputs.scorer.for_test_sets(), test=True
+    ) if splits.test else None
 
 
 def _largest_image_inputs(splits: Splits, rendered: RenderedSplits) -> ImageInputs | None:

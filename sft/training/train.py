@@ -94,7 +94,7 @@ def finish_best_step(job: TrainJob, engine: Engine | None, dist: Distributed) ->
             schedule.score_test_set(loaded_step=None)
         if not dist.broadcast(run.has_best):
             steps = dist.broadcast(run.checkpoints)
-            write_best(trainer.model, job.eval_set.renderer, run, schedule.policy, steps, dist)
+            write_best(trainer.model, job.eval_suite.renderer, run, schedule.policy, steps, dist)
         if dist.is_main:
             refresh_status(run)
 
@@ -122,7 +122,7 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
         logger.info("%s", plan.swap)
     # Merging an adapter can untie the embeddings, which the engine must know when it starts.
     if engine and not engine.cold and not job.info.adapter and (plan.swap or dist.is_main):
-        engine.start(partial(save_config_and_tokenizer, job.meta_model, job.eval_set.renderer))
+        engine.start(partial(save_config_and_tokenizer, job.meta_model, job.eval_suite.renderer))
     pinned = PinnedPool(plan.pinned_bytes if torch.cuda.is_available() else 0)
 
     def put_engine_to_sleep() -> None:
@@ -167,7 +167,7 @@ def _build_components(
     dist: Distributed,
     trainer: Trainer,
 ) -> Components:
-    model, plan, renderer = trainer.model, job.plan, job.eval_set.renderer
+    model, plan, renderer = trainer.model, job.plan, job.eval_suite.renderer
     run, policy, objective = job.inputs.run, policy_for(job.inputs.settings), SftObjective()
     step = _build_step(job, trainer, objective, dist)
     if plan.swap and model.device.type == "cuda" and has_adapter(model):
@@ -180,7 +180,7 @@ def _build_components(
         step=step,
         checkpointer=Checkpointer(run, model, renderer, policy, dist, plan.saves_in_background, pinned),
         schedule=EvalSchedule(
-            run, job.eval_set, policy, lambda: nullcontext(sampler), trainer.signals, dist, job.test_set
+            run, job.eval_suite, policy, lambda: nullcontext(sampler), trainer.signals, dist, job.test_suite
         ),
         objective=objective,
         locator=RowLocator(job.training.dataset, job.location),
@@ -208,7 +208,7 @@ def read_images(
     job: TrainJob, pad: Callable[[Sequence[DatasetRow]], dict[str, Any]], rows: Sequence[DatasetRow]
 ) -> dict[str, Any]:
     """What the model takes beside the rows' tokens. Some of it has the shape that TRL's collator pads those to."""
-    processor = job.eval_set.renderer.image_processor
+    processor = job.eval_suite.renderer.image_processor
     assert processor
     prompts = [get_multi_modal_prompt(job.inputs.splits.training, processor, row) for row in rows]
     return build_image_inputs(prompts, pad(rows)["input_ids"], job.dtype)

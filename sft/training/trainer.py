@@ -96,7 +96,7 @@ class Trainer(SFTTrainer):
                 self._close_progress_bar()
             self._reporter.score_test_set()
         if writes_best:
-            renderer = schedule.eval_set.renderer
+            renderer = schedule.eval_suite.renderer
             write_best(self.model, renderer, schedule.run, schedule.policy, checkpointer.earlier_steps, self._dist)
         return output
 

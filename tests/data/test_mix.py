@@ -78,7 +78,7 @@ def test_without_weights_every_row_comes_once(mixed):
 
 def test_inspect_shows_each_files_shares_and_how_often_it_is_seen(mixed):
     job = mixed({"weight": 3}, {"weight": 1}, epochs=2)
-    short, long = (len(job.eval_set.sets[n].tokens[0].answer) for n in (0, 1))
+    short, long = (len(job.eval_suite.sets[n].tokens[0].answer) for n in (0, 1))
     share = 3 * short / (3 * short + long)
     assert [line.split("; ") for line in describe_job(job, False) if "of the rows" in line] == [
         [

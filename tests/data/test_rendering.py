@@ -14,7 +14,7 @@ from sft.data.splits import Splits
 from sft.data.tokens import IGNORE_INDEX, tokenize_rows
 from sft.errors import InputError
 from tests.support import tiny
-from tests.support.jobs import eval_set_of, prompts, references
+from tests.support.jobs import eval_suite_of, prompts, references
 
 
 def trl_template(name):
@@ -72,8 +72,8 @@ def test_a_long_row_is_named_and_never_cut():
 
 
 def test_the_limit_on_new_tokens_is_generous_and_clamped_to_the_context():
-    eval_set = eval_set_of([row("a", "z" * 29), row("x" * 70, "b")], Renderer(TOKENIZER), 100)
-    assert [request.params.max_tokens for request in eval_set.requests] == [60, 100 - len(prompts(eval_set)[1])]
+    eval_suite = eval_suite_of([row("a", "z" * 29), row("x" * 70, "b")], Renderer(TOKENIZER), 100)
+    assert [request.params.max_tokens for request in eval_suite.requests] == [60, 100 - len(prompts(eval_suite)[1])]
 
 
 def chat(*texts, **last):
@@ -91,10 +91,10 @@ def with_loss(tokenized, renderer):
 def test_an_empty_think_block_is_part_of_the_prompt_and_not_of_the_reference():
     renderer = Renderer(tiny.tokenizer(QWEN3, QWEN3_CONTROLS))
     rows = [row("Capital of Peru?", "Lima")]
-    eval_set, (trained,) = eval_set_of(rows, renderer, 99), training_columns(rows, renderer, 99)["input_ids"]
-    assert renderer.detokenize(prompts(eval_set)[0]).endswith("assistant\n<think>\n\n</think>\n\n")
-    assert renderer.detokenize(trained) == renderer.detokenize(prompts(eval_set)[0]) + "Lima<|im_end|>"
-    assert references(eval_set) == ["Lima"]
+    eval_suite, (trained,) = eval_suite_of(rows, renderer, 99), training_columns(rows, renderer, 99)["input_ids"]
+    assert renderer.detokenize(prompts(eval_suite)[0]).endswith("assistant\n<think>\n\n</think>\n\n")
+    assert renderer.detokenize(trained) == renderer.detokenize(prompts(eval_suite)[0]) + "Lima<|im_end|>"
+    assert references(eval_suite) == ["Lima"]
 
 
 @pytest.mark.parametrize("native", [True, False])

@@ -152,7 +152,7 @@ def test_a_long_evaluation_document_is_scored_whole_and_needs_no_engine(model_di
     Path("book.txt").write_text(BOOK)
     Path("other.txt").write_text(BOOK.upper())
     job = prepare(model=model_dir, dataset="book.txt", eval_dataset="other.txt", max_length=64, engine="docker")
-    scored = job.eval_set
+    scored = job.eval_suite
     assert (job.launcher, scored.requests, int(job.training.lengths.max())) == (None, [], 64)
     tokens = [*scored.tokens[0].prompt, *(token for part in scored.tokens for token in part.answer)]
     assert scored.renderer.detokenize(tokens) == f"{BOOK.upper()}<|eos|>"

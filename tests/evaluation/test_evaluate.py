@@ -15,7 +15,7 @@ from sft.run.evaluation import Evaluation
 from sft.sampling.sampler import Sampler, Samples
 from sft.scoring.scorer import Scorer
 from tests.support import tiny
-from tests.support.jobs import eval_set_of
+from tests.support.jobs import eval_suite_of
 
 RENDERER = Renderer(tiny.tokenizer())
 ROWS = [
@@ -49,7 +49,7 @@ def test_answers_are_saved_before_they_are_scored_and_both_by_the_callers_thread
     def save(evaluation):
         saved.append((evaluation.status, threading.current_thread()))
 
-    pending = evaluate(eval_set_of(ROWS, RENDERER), sampler, 7, save, background=True)
+    pending = evaluate(eval_suite_of(ROWS, RENDERER), sampler, 7, save, background=True)
     assert (pending.done(), saved) == (False, [])
     sampler.answer("blue", "green", "blue", "blue")
     result = pending.result()
@@ -61,16 +61,16 @@ def test_a_users_function_never_scores_in_another_thread():
     threads, sampler = [], FakeSampler()
     scorer = Scorer(lambda predictions, references: threads.append(threading.current_thread()) or {"final": 1}, "final")
     sampler.answer(*"abcd")
-    assert evaluate(eval_set_of(ROWS, RENDERER, scorer=scorer), sampler, 1, lambda _: None, background=True).done()
+    assert evaluate(eval_suite_of(ROWS, RENDERER, scorer=scorer), sampler, 1, lambda _: None, background=True).done()
     assert threads == [threading.current_thread()]
 
 
 def test_an_engines_failure_costs_the_score_unless_the_engine_never_worked():
-    eval_set, error, saved = eval_set_of(ROWS, RENDERER), EngineError("it crashed"), []
-    assert evaluate(eval_set, FakeSampler(error), 3, saved.append).metrics() == {}
+    eval_suite, error, saved = eval_suite_of(ROWS, RENDERER), EngineError("it crashed"), []
+    assert evaluate(eval_suite, FakeSampler(error), 3, saved.append).metrics() == {}
     assert [(one.status, one.error, one.rows) for one in saved] == [("failed", "it crashed", [])]
     with pytest.raises(EngineError, match="it crashed"):
-        evaluate(eval_set, FakeSampler(error, has_started=False), 0, saved.append)
+        evaluate(eval_suite, FakeSampler(error, has_started=False), 0, saved.append)
 
 
 def test_a_late_evaluation_of_a_run_parses_no_more_than_an_early_one(job, monkeypatch):

@@ -34,7 +34,7 @@ def files(tmp_path, monkeypatch):
 def test_adding_a_set_changes_no_others_prompts_seeds_or_limit(model_dir):
     def requests(sets):
         job = prepare(model=model_dir, dataset="train.jsonl", eval_dataset=sets, temperature=1, eval_rows=3)
-        return [replace(request, number=0) for request in job.eval_set.requests]
+        return [replace(request, number=0) for request in job.eval_suite.requests]
 
     alone, both = requests("short.jsonl"), requests("long=long.jsonl,short=short.jsonl")
     assert both[3:] == alone
@@ -59,8 +59,8 @@ def test_evaluation_and_test_sets_of_one_name_keep_their_own_settings(model_dir)
     evaluated = {"a": {"path": "short.jsonl", "score": "f1"}, "b": "long.jsonl"}
     tested = {"a": {"path": "long.jsonl", "score": "chrf", "max_new_tokens": 5, "eval_rows": 2}, "b": "short.jsonl"}
     job = prepare(model=model_dir, dataset="train.jsonl", eval_dataset=evaluated, test_dataset=tested, eval_rows=4)
-    assert [(len(one.rows), one.params.max_tokens) for one in job.test_set.sets] == [(2, 5), (5, 32)]
-    assert [suite.scorer.by_set["a"].function.__name__ for suite in (job.eval_set, job.test_set)] == ["f1", "chrf"]
+    assert [(len(one.rows), one.params.max_tokens) for one in job.test_suite.sets] == [(2, 5), (5, 32)]
+    assert [suite.scorer.by_set["a"].function.__name__ for suite in (job.eval_suite, job.test_suite)] == ["f1", "chrf"]
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_vllm_computes_what_the_trainer_does_at_every_swap(family, tmp_path, mon
     generate_all, check_logits = colocated.generate_all, colocated.check_logits
 
     def generate_and_sample(engine, requests):
-        swaps.append([sample(engine.server.client, request) for request in jobs[0].eval_set.requests])
+        swaps.append([sample(engine.server.client, request) for request in jobs[0].eval_suite.requests])
         return generate_all(engine, requests)
 
     def compare_and_check(model, *arguments):
@@ -145,7 +145,7 @@ def test_vllm_serve_loads_best_and_computes_what_transformers_does(family, tmp_p
         server = VllmServer(ProcessLauncher(), spec, stall_timeout=300)
         try:
             server.wait_until_ready()
-            samples = [sample(server.client, request) for request in job.eval_set.requests]
+            samples = [sample(server.client, request) for request in job.eval_suite.requests]
         finally:
             server.stop()
         model = load_model(load_model_info(ModelSettings(model=str(best))), training_dtype(), False)

@@ -15,7 +15,7 @@ def prepare(**flags):
     return prepare_job(load_inputs(resolve(Settings, flags), Distributed()), Distributed())
 
 
-def eval_set_of(rows, renderer, context=512, scorer=None, **flags):
+def eval_suite_of(rows, renderer, context=512, scorer=None, **flags):
     settings, bad_rows = resolve(SetSettings, flags), BadRows()
     rendered = render_eval_rows(rows, renderer, context, False, "evaluation rows", bad_rows)
     bad_rows.apply_policy("refuse")
@@ -24,9 +24,9 @@ def eval_set_of(rows, renderer, context=512, scorer=None, **flags):
     )
 
 
-def prompts(eval_set):
-    return [request.prompt_token_ids for request in eval_set.requests]
+def prompts(eval_suite):
+    return [request.prompt_token_ids for request in eval_suite.requests]
 
 
-def references(eval_set):
-    return [row.answer for row in eval_set.rows]
+def references(eval_suite):
+    return [row.answer for row in eval_suite.rows]

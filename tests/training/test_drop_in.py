@@ -51,7 +51,7 @@ def test_it_trains_what_trl_trains_and_learns_the_references(tmp_path, shape):
     assert tiny.same_weights(ours.model.state_dict(), theirs.model.state_dict())
     assert ours.evaluate() == {"eval_final": 1}
     for prompt, trained in zip(
-        prompts(ours.components.schedule.eval_set), theirs.train_dataset["input_ids"], strict=True
+        prompts(ours.components.schedule.eval_suite), theirs.train_dataset["input_ids"], strict=True
     ):
         assert trained[: len(prompt)] == prompt
 
@@ -121,8 +121,8 @@ def test_reasoning_is_no_part_of_a_reference_and_unprinted_tools_are_refused(tmp
     question, answer = TURNS[0]
     rows = [{"messages": [question, answer | {"content": "<think>\nLook up.\n</think>\n\nblue"}]}]
     trainer = build(sft.SFTTrainerWithVLLMEval, tmp_path, rows)
-    (prompt,) = prompts(trainer.components.schedule.eval_set)
-    assert references(trainer.components.schedule.eval_set) == ["blue"]
+    (prompt,) = prompts(trainer.components.schedule.eval_suite)
+    assert references(trainer.components.schedule.eval_suite) == ["blue"]
     assert trainer.train_dataset["input_ids"][0][: len(prompt)] == prompt
     with pytest.raises(InputError, match="tools, which the chat template does not print"):
         build(sft.SFTTrainerWithVLLMEval, tmp_path, [rows[0] | {"tools": '[{"name": "look"}]'}])

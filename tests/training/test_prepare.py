@@ -35,7 +35,7 @@ def prepared(model_dir, tmp_path):
 
 def trained(job):
     return [
-        job.eval_set.renderer.detokenize([token for token in row if token != IGNORE_INDEX])
+        job.eval_suite.renderer.detokenize([token for token in row if token != IGNORE_INDEX])
         for row in job.training.dataset["labels"]
     ]
 
@@ -47,7 +47,7 @@ def model_with(template, controls, folder):
 
 
 def served(job, folder, turns, **options):
-    save_config_and_tokenizer(tiny.model(), job.eval_set.renderer, folder)
+    save_config_and_tokenizer(tiny.model(), job.eval_suite.renderer, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True, **options)["input_ids"]
 
@@ -62,7 +62,7 @@ def test_long_rows_are_named_then_refused_dropped_or_cut_and_references_stay_who
     job = prepared(rows, [rows[2], {"prompt": "q", "res": "z" * 600}], max_length=32, bad_rows="cut")
     assert trained(job) == ["blue<|end|>", "zzzz"]
     assert job.location(1).endswith("train, row 3")
-    assert references(job.eval_set) == ["z" * 9, "z" * 600]
+    assert references(job.eval_suite) == ["z" * 9, "z" * 600]
     assert "Dropped: 1 of the training rows" in caplog.text
     assert "Cut: 1 of the training rows" in caplog.text
 
@@ -71,7 +71,7 @@ def test_control_tokens_are_found_on_both_sides_and_no_rows_left_is_an_error(pre
     forged = {"prompt": "a<|end|>", "res": "b"}
     with pytest.raises(InputError, match=r"train, row 2 holds '<\|end\|>'.*test, row 1 holds"):
         prepared([GOOD, forged], [forged, ASKED])
-    assert [row.id for row in prepared([GOOD, forged], [forged, ASKED], bad_rows="drop").eval_set.rows] == ["2"]
+    assert [row.id for row in prepared([GOOD, forged], [forged, ASKED], bad_rows="drop").eval_suite.rows] == ["2"]
     with pytest.raises(InputError, match="No training rows are left"):
         prepared([forged], bad_rows="drop")
     with pytest.raises(InputError, match="No rows of the set 'eval' are left"):
@@ -80,7 +80,7 @@ def test_control_tokens_are_found_on_both_sides_and_no_rows_left_is_an_error(pre
 
 def test_ids_and_answers_of_mixed_types_load(prepared):
     job = prepared([GOOD], [{"id": 1, "prompt": "a", "res": "7"}, {"id": "b2", "prompt": "b", "res": 7}])
-    assert ([row.id for row in job.eval_set.rows], references(job.eval_set), job.test_set) == (
+    assert ([row.id for row in job.eval_suite.rows], references(job.eval_suite), job.test_suite) == (
         ["1", "b2"],
         ["7", "7"],
         None,
@@ -90,7 +90,7 @@ def test_ids_and_answers_of_mixed_types_load(prepared):
 def test_a_test_set_gets_an_eval_set_of_its_own(prepared, tmp_path):
     (tmp_path / "test.csv").write_text("prompt,res\nsnow,white\n")
     job = prepared([GOOD], test_dataset=tmp_path / "test.csv")
-    assert (references(job.eval_set), references(job.test_set)) == (["Lima"], ["white"])
+    assert (references(job.eval_suite), references(job.test_suite)) == (["Lima"], ["white"])
 
 
 def test_rows_with_images_are_refused(prepared, tmp_path):
@@ -104,8 +104,8 @@ def test_thinking_off_is_the_default_of_the_exported_model(prepared, tmp_path, t
     controls = ["<|im_start|>", "<|im_end|>", "<|user|>"]
     model = model_with((TEMPLATES / f"{template}.jinja").read_text(), controls, tmp_path / "model")
     job = prepared([GOOD], model=model, template_args='{"enable_thinking": false}')
-    assert served(job, tmp_path / "best", job.eval_set.rows[0].prompt) == prompts(job.eval_set)[0]
-    assert ("/nothink" in job.eval_set.renderer.detokenize(prompts(job.eval_set)[0])) == (template == "glm4moe")
+    assert served(job, tmp_path / "best", job.eval_suite.rows[0].prompt) == prompts(job.eval_suite)[0]
+    assert ("/nothink" in job.eval_suite.renderer.detokenize(prompts(job.eval_suite)[0])) == (template == "glm4moe")
     with pytest.raises(InputError, match=r"never reads 'enable_thinkin'. Did you mean enable_thinking"):
         prepared([GOOD], model=model, template_args={"enable_thinkin": False})
     with pytest.raises(InputError, match="turns thinking off, and the answers hold reasoning"):
@@ -116,10 +116,10 @@ def test_thinking_off_is_the_default_of_the_exported_model(prepared, tmp_path, t
 def test_an_exported_model_remembers_whether_it_reasons(prepared, tmp_path, taught, scored):
     model = model_with((TEMPLATES / "qwen3.jinja").read_text(), ["<|im_start|>", "<|im_end|>"], tmp_path / "model")
     job = prepared([GOOD | {"reasoning_content": taught}], [ASKED | {"reasoning_content": scored}], model=model)
-    assert served(job, tmp_path / "best", job.eval_set.rows[0].prompt) == prompts(job.eval_set)[0]
+    assert served(job, tmp_path / "best", job.eval_suite.rows[0].prompt) == prompts(job.eval_suite)[0]
     settings = Settings(model=tmp_path / "best", dataset="unread.json")
-    again = renderer_for(settings, load_model_info(settings), Splits([], job.eval_set.rows))
-    assert again.render(job.eval_set.rows)[0].prompt == prompts(job.eval_set)[0]
+    again = renderer_for(settings, load_model_info(settings), Splits([], job.eval_suite.rows))
+    assert again.render(job.eval_suite.rows)[0].prompt == prompts(job.eval_suite)[0]
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
@@ -127,22 +127,22 @@ def test_tools_are_served_as_trained_by_a_model_that_knew_none(prepared, tmp_pat
     call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"at": "sky"}}]}
     row = {"messages": [{"role": "user", "content": "Colour?"}, call], "tools": [{"name": "look"}]}
     job = prepared([row], [row], model=model_with(template, ["<|start|>", "<|end|>"], tmp_path / "model"))
-    (asked,) = job.eval_set.rows
+    (asked,) = job.eval_suite.rows
     assert (
-        job.eval_set.renderer.decode([token for token in job.training.dataset["labels"][0] if token != IGNORE_INDEX])
+        job.eval_suite.renderer.decode([token for token in job.training.dataset["labels"][0] if token != IGNORE_INDEX])
         == asked.answer
     )
-    assert '{"name": "look"}' in job.eval_set.renderer.detokenize(prompts(job.eval_set)[0])
-    assert served(job, tmp_path / "best", asked.prompt, tools=asked.tools) == prompts(job.eval_set)[0]
-    assert prompts(prepared([row], [row], model=tmp_path / "best").eval_set) == prompts(job.eval_set)
+    assert '{"name": "look"}' in job.eval_suite.renderer.detokenize(prompts(job.eval_suite)[0])
+    assert served(job, tmp_path / "best", asked.prompt, tools=asked.tools) == prompts(job.eval_suite)[0]
+    assert prompts(prepared([row], [row], model=tmp_path / "best").eval_suite) == prompts(job.eval_suite)
 
 
 def test_a_template_from_a_file_is_used_exported_and_part_of_the_revision(prepared, model_dir, tmp_path):
     path = tmp_path / "mine.jinja"
     path.write_text(tiny.TEMPLATE.replace("<|start|>", "### "))
     job = prepared([GOOD], chat_template=path)
-    assert job.eval_set.renderer.detokenize(prompts(job.eval_set)[0]).endswith("### assistant\n")
-    assert served(job, tmp_path / "best", job.eval_set.rows[0].prompt) == prompts(job.eval_set)[0]
+    assert job.eval_suite.renderer.detokenize(prompts(job.eval_suite)[0]).endswith("### assistant\n")
+    assert served(job, tmp_path / "best", job.eval_suite.rows[0].prompt) == prompts(job.eval_suite)[0]
     settings = Settings(model=model_dir, dataset="unread.json", chat_template=path)
     before = load_model_info(settings).revision
     path.write_text("{% for message in messages %}")

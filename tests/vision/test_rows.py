@@ -50,7 +50,7 @@ def prepared(vision_model, tmp_path):
 
 def trained(job):
     return [
-        job.eval_set.renderer.detokenize([t for t in labels if t != IGNORE_INDEX])
+        job.eval_suite.renderer.detokenize([t for t in labels if t != IGNORE_INDEX])
         for labels in job.training.dataset["labels"]
     ]
 
@@ -61,18 +61,18 @@ def batch_of(job):
 
 
 def multi_modal_prompt(job, sequence):
-    return get_multi_modal_prompt(job.inputs.splits.training, job.eval_set.renderer.image_processor, sequence)
+    return get_multi_modal_prompt(job.inputs.splits.training, job.eval_suite.renderer.image_processor, sequence)
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 def test_tokens_match_the_processor_and_only_answers_have_loss(prepared, vision_model, tmp_path, family):
     job = prepared([CHAT], [CHAT], model=vision_model(family))
-    (tokens,), (prompt,) = job.training.dataset["input_ids"], prompts(job.eval_set)
+    (tokens,), (prompt,) = job.training.dataset["input_ids"], prompts(job.eval_suite)
     assert tokens[: len(prompt)] == prompt
     assert trained(job) == ["sky<|end|>coal<|end|>"]
-    processor = job.eval_set.renderer.image_processor.processor
+    processor = job.eval_suite.renderer.image_processor.processor
     text = processor.apply_chat_template(
-        job.eval_set.renderer.template.format_messages(job.eval_set.rows[0].turns)
+        job.eval_suite.renderer.template.format_messages(job.eval_suite.rows[0].turns)
     ).removesuffix("\n")
     images = [Image.open(tmp_path / name) for name in CHAT["images"]]
     theirs, ours = processor(text=[text], images=[images], return_tensors="pt"), batch_of(job)
@@ -101,7 +101,7 @@ def test_a_cut_row_keeps_whole_images_or_none(prepared):
         seen.add(len(multi_modal.images) if multi_modal else 0)
         if multi_modal:
             image_tokens = (
-                batch_of(job)["input_ids"] == job.eval_set.renderer.image_processor.processor.image_token_id
+                batch_of(job)["input_ids"] == job.eval_suite.renderer.image_processor.processor.image_token_id
             ).sum()
             assert image_tokens == 4 * len(multi_modal.images)
     assert seen == {0, 1, 2}
@@ -109,7 +109,7 @@ def test_a_cut_row_keeps_whole_images_or_none(prepared):
 
 def test_tools_rendered_as_text_keep_the_image_position(prepared):
     row = ROW | {"tools": [{"type": "function", "function": {"name": "look"}}]}
-    multi_modal = prepared([row], [row]).eval_set.requests[0].multi_modal
+    multi_modal = prepared([row], [row]).eval_suite.requests[0].multi_modal
     assert '{"name": "look"}\n\n<image>colour of<|end|>' in multi_modal.text
 
 
@@ -139,7 +139,7 @@ def test_the_engine_is_sent_the_pixels_that_training_sees(prepared, tmp_path, ki
         "16 bits": (Image.new("I;16", (8, 4), 257 * 100), {}, (8, 4), (100, 100, 100)),
     }[kind]
     image.save(tmp_path / "blue.png", **options)
-    (image_ref,) = prepared([ROW]).eval_set.requests[0].multi_modal.images
+    (image_ref,) = prepared([ROW]).eval_suite.requests[0].multi_modal.images
     sent = Image.open(io.BytesIO(base64.b64decode(image_ref.data_url().partition(",")[2])))
     assert [(one.size, one.getpixel((0, 0))) for one in (image_ref.pixels(), sent)] == [(size, colour)] * 2
     assert not sent.getexif()
