@@ -1,5 +1,6 @@
 import pytest
 
+from sft import cli
 from sft.export.hub.card import model_card
 from sft.run.evaluation import StepScore
 from sft.run.folder import RunFolder
@@ -107,3 +108,12 @@ def test_the_summary_does_not_deny_a_gain_that_a_guard_ruled_out(tmp_path):
 
 def test_the_table_says_so_if_even_the_best_step_is_worse_on_a_guard(tmp_path):
     assert summary_of(tmp_path, guarded((0, 50), (60, 20))).summary().splitlines()[2].endswith("best; worse on old")
+
+
+def test_a_ranking_of_runs_ends_with_the_sets_that_got_worse(tmp_path, capsys):
+    summary_of(tmp_path / "forgot", guarded((0, 50), (60, 20)))
+    summary_of(tmp_path / "kept", guarded((0, 50), (40, 50)))
+    assert cli.run(["report", f"{tmp_path}/forgot", f"{tmp_path}/kept", "--output", f"{tmp_path}/page.html"]) == 0
+    *_, before, last = capsys.readouterr().err.splitlines()
+    assert last.startswith("Warning: forgot: The guard old got WORSE")
+    assert not before.startswith("Warning")

@@ -85,7 +85,9 @@ def write_report(run_paths: Sequence[str], output: str | None) -> Path:
     for view in views:
         view.update()
     if ranking := write_page(path, views, rows):
-        print(escape_control_chars("\n".join(ranking.lines())), file=sys.stderr)
+        worse = [(view.name, one) for view in views for one in view.set_verdicts() if one.kind == "worse"]
+        warnings = [f"Warning: {name}: {verdict.claim} {verdict.evidence}" for name, verdict in worse]
+        print(escape_control_chars("\n".join([*ranking.lines(), *warnings])), file=sys.stderr)
     return path
 
 

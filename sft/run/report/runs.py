@@ -82,6 +82,17 @@ class RunView:
             test_score=self._test_score(),
         )
 
+    def set_verdicts(self) -> list[Comparison]:
+        """Those of the sets that got worse come first."""
+        scores, names = self._scores(), self._metric_names()
+        if (best := self.policy.best_step(scores)) is None:
+            return []
+        baseline = self._views[0].by_set if scores[0].step == 0 else {}
+        verdicts = compare_sets(self._views[best].by_set, baseline, sum(score.step > 0 for score in scores), names)
+        note = describe_guards(scores, self.policy)
+        guards = [Comparison("unknown", "Guards and the choice of the best step", note)] if note else []
+        return [*sorted(verdicts.values(), key=lambda verdict: verdict.kind != "worse"), *guards]
+
     def json_chunks(self) -> Iterator[bytes]:
         """The evaluations are yielded as they were encoded, because joining them would copy the whole page."""
         scores, names = self._scores(), self._metric_names()
@@ -101,7 +112,7 @@ class RunView:
             "best": self.policy.best_step(scores),
             "selectionRule": self._views[scores[0].step].selection_rule if scores else "",
             "comparisons": [asdict(comparison) for comparison in comparisons],
-            "sets": [asdict(verdict) for verdict in self._set_verdicts(names)],
+            "sets": [asdict(verdict) for verdict in self.set_verdicts()],
             "test": self._test_content(),
             "loss": self._history.loss_curve(_MAX_LOSS_POINTS),
             "seconds": self._seconds_by_phase(),
@@ -136,17 +147,6 @@ class RunView:
             meanings.add(ascii([scorers, *(own.get(name) for name in ("judge_model", "rubric") if "judge" in scorers)]))
         scoring = [self.policy.metric, self.policy.lower_is_better, sorted(meanings)]
         return hashlib.sha256(ascii(scoring).encode()).hexdigest()[:16]
-
-    def _set_verdicts(self, names: dict[str, str]) -> list[Comparison]:
-        """Those of the sets that got worse come first."""
-        scores = self._scores()
-        if (best := self.policy.best_step(scores)) is None:
-            return []
-        baseline = self._views[0].by_set if scores[0].step == 0 else {}
-        verdicts = compare_sets(self._views[best].by_set, baseline, sum(score.step > 0 for score in scores), names)
-        note = describe_guards(scores, self.policy)
-        guards = [Comparison("unknown", "The guards bear on the best step.", note)] if note else []
-        return [*sorted(verdicts.values(), key=lambda verdict: verdict.kind != "worse"), *guards]
 
     def _metric_names(self) -> dict[str, str]:
         names = name_metrics([self.policy.metric], {}, self._pooled_scorers)
