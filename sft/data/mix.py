@@ -74,12 +74,12 @@ class Mix:
         """A line for each file. `epochs` is the length of the run."""
         tokens = [file.trained_tokens * file.per_epoch / len(file.sequences) for file in self.files]
         for file, own_tokens in zip(self.files, tokens, strict=True):
-            size = len(file.sequences)
+            size, rows = len(file.sequences), f"{file.rows:,} rows" if file.rows > 1 else "1 row"
             split = f" in {size:,} sequences" if size > file.rows else ""
             unused = size - file.per_epoch if self.repeats_first_epoch else 0
             never = f", and {unused:,} never, since every epoch has the same rows" if unused > 0 else ""
             yield (
-                f"{file.path}: {file.rows:,} rows{split}; {file.per_epoch / len(self):.1%} of the rows and "
+                f"{file.path}: {rows}{split}; {file.per_epoch / len(self):.1%} of the rows and "
                 f"{own_tokens / sum(tokens):.1%} of the trained tokens; each is seen "
                 f"{epochs * file.per_epoch / size:.3g} times on average{never}."
             )
