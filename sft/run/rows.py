@@ -87,9 +87,12 @@ def _find_held_out(
     saved = read_row_hashes(run)
     trained, scored = (set(saved[split][1]) if saved else set() for split in ("training", "evaluation"))
     hashes = set(map(hash_row, held_out))
-    # In a mix, another file may have trained on a row that this one held out.
-    is_as_it_was = not scored.isdisjoint(hashes) and all(hash_row(row) in trained for row in kept)
-    if is_as_it_was or scored <= hashes or trained.isdisjoint(hashes):
+    if (
+        scored <= hashes
+        or trained.isdisjoint(hashes)
+        # In a mix, another file may have trained on a row that this one held out.
+        or (not scored.isdisjoint(hashes) and all(hash_row(row) in trained for row in kept))
+    ):
         return {row.position for row in held_out}
     # Rows were added or removed, so the split has moved and would now hold out rows that were trained on.
     return {row.position for row in rows if hash_row(row) in scored}

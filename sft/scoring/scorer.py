@@ -160,10 +160,10 @@ class Scorer:
             row_indices.setdefault(row.set, []).append(index)
         for function in self.functions:
             # A function is called once per set. Its optional `sft_check` sees the references of all its sets together.
-            sets = {name for name in row_indices if function in self.by_set.get(name, self).own_functions}
-            rows = [row for row in eval_samples if row.samples and row.set in sets]
-            if rows and (check := getattr(function, "sft_check", None)):
-                check([strip_reasoning(row.reference) for row in rows])
+            if check := getattr(function, "sft_check", None):
+                sets = {name for name in row_indices if function in self.by_set.get(name, self).own_functions}
+                if rows := [row for row in eval_samples if row.samples and row.set in sets]:
+                    check([strip_reasoning(row.reference) for row in rows])
         by_set = {
             name: self.by_set.get(name, self)._score_set([eval_samples[index] for index in indices], dry_run)
             for name, indices in row_indices.items()
