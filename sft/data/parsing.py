@@ -73,9 +73,8 @@ class RowParser:
             turns = attach_images(turns, sources, record)
         _check_prompt(turns, location)
         answer = _extract_reference(turns, last, location) if self._needs_answer else ""
-        given_id = view.get("id")
         row = Row(
-            id=(record.key or str(self._count)) if is_missing(given_id) else to_text(given_id, location),
+            id=row_id(record, view, self._count),
             location=location,
             prompt=turns,
             answer=answer,
@@ -105,6 +104,11 @@ class RowParser:
                 raise InputError(f"{location} has an answer both in its turns and in {columns.answer!r}. Keep one.")
             turns += _parse_answer(columns.answer, view, null_padded)
         return turns
+
+
+def row_id(record: Record, view: RowView, position: int) -> str:
+    given = view.get("id")
+    return (record.key or str(position)) if is_missing(given) else to_text(given, record.location)
 
 
 def _parse_answer(column: str, view: RowView, null_padded: bool) -> list[Message]:

@@ -52,8 +52,9 @@ class Splits:
         scored = ChatFeatures.from_rows([*self.evaluation, *self.test])
         if not self.training:
             return scored
-        trained = self.training.features if isinstance(self.training, ConcatenatedRows) else None
-        return (trained or ChatFeatures.from_rows(self.training)) | ChatFeatures(tools=scored.tools)
+        rows = self.training
+        trained = rows.features if isinstance(rows, ConcatenatedRows) else ChatFeatures.from_rows(rows)
+        return trained | ChatFeatures(tools=scored.tools)
 
 
 Readers = dict[str, SplitReader]

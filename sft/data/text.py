@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sft.data.bad_rows import EMPTY_TEXT, RowError
 from sft.data.columns import RowView
-from sft.data.parsing import MAX_TEXT_CHARS
+from sft.data.parsing import MAX_TEXT_CHARS, row_id
 from sft.data.records import Record, is_missing, read_lines, to_json_value, to_text
 from sft.data.rows import Row
 from sft.errors import InputError
@@ -61,8 +61,7 @@ class TextParser:
         if len(text) > MAX_TEXT_CHARS:
             raise InputError(f"{location} has more than {MAX_TEXT_CHARS:,} characters. Split it, or save it as .txt.")
         columns = to_json_value({key: item for key, item in view.values.items() if key != name}, location)
-        row_id = (record.key or str(self._count)) if is_missing(view.get("id")) else to_text(view.get("id"), location)
-        return Row(row_id, location, [], text, columns=columns, position=self._count)
+        return Row(row_id(record, view, self._count), location, [], text, columns=columns, position=self._count)
 
 
 def split_off_end(row: Row, share: float) -> tuple[Row, Row | None]:

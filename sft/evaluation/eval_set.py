@@ -46,10 +46,6 @@ class EvalSet:
     first_seed_index: int = 0
     """Only in a run that sft 0.1.0 began, whose sets draw from one series of seeds."""
 
-    @property
-    def with_loss(self) -> bool:
-        return self.settings.eval_loss or self.params is None
-
 
 @dataclass(frozen=True)
 class EvalSuite:
@@ -133,11 +129,10 @@ def render_eval_suite(settings: Settings, info: ModelInfo, splits: Splits, score
     rendered = [render_eval_rows(rows, own, context, cut, "evaluation rows", bad_rows) for own, rows in parts]
     bad_rows.apply_policy(settings.bad_rows)
     sets: list[EvalSet] = []
+    set_settings = settings_by_set(settings)
     for (own, rows), kept in zip(parts, rendered, strict=True):
         check_no_set_is_empty(rows, kept)
-        sets += make_eval_suite(
-            kept, own, context, scorer, settings_by_set(settings), settings.seed, splits.legacy
-        ).sets
+        sets += make_eval_suite(kept, own, context, scorer, set_settings, settings.seed, splits.legacy).sets
     return EvalSuite(sets, scorer, renderer, context)
 
 

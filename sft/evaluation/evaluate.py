@@ -58,7 +58,7 @@ def evaluate(eval_suite: EvalSuite, sampler: Sampler, step: int, save: Save, bac
             samples = Future()
             samples.set_exception(error)
         else:
-            if (with_loss := [one for one in eval_suite.sets if one.with_loss]) and sampler.model is not None:
+            if (with_loss := [one for one in eval_suite.sets if one.settings.with_loss]) and sampler.model is not None:
                 if not background and samples.result().completions:
                     save(_build_evaluation(eval_suite, step, samples.result(), {}))
                 with timer.measure("loss"):

@@ -50,7 +50,7 @@ def complete_run(run: RunFolder, explicit_flags: dict[str, Any]) -> RunSummary:
 
 
 def _needs_model(evaluation: Evaluation, settings: Settings) -> bool:
-    with_loss = {name for name, own in settings_by_set(settings).items() if own.eval_loss or own.is_text}
+    with_loss = {name for name, own in settings_by_set(settings).items() if own.with_loss}
     return evaluation.status != "answered" or not with_loss <= {row.set for row in evaluation.rows if row.loss}
 
 

@@ -56,10 +56,12 @@ class RunFolder:
         self._lock = self.path / ".lock"
         self._scores: dict[int, tuple[FileVersion, StepScore]] = {}
 
-    def check_usable(self) -> None:
+    def has_files(self) -> bool:
         # The root of a freshly made volume holds lost+found.
-        has_files = self.path.is_dir() and any(path.name != "lost+found" for path in self.path.glob("[!.]*"))
-        if self.path.is_file() or (has_files and not self.read_record()):
+        return self.path.is_dir() and any(path.name != "lost+found" for path in self.path.glob("[!.]*"))
+
+    def check_usable(self) -> None:
+        if self.path.is_file() or (self.has_files() and not self.read_record()):
             raise InputError(f"{self.path} is not empty and is not a run of sft. Choose another --output_dir.")
 
     @contextmanager

@@ -174,4 +174,8 @@ def is_complete(run: RunFolder) -> bool:
     if not unscored_steps(run) and not run.why_untested():
         return True
     # Someone who has deleted the checkpoints to save space does not want to train again for a missing score.
-    return not is_resumable(run.checkpoint(max(run.checkpoints(), default=0)))
+    return not can_resume_newest(run)
+
+
+def can_resume_newest(run: RunFolder) -> bool:
+    return is_resumable(run.checkpoint(max(run.checkpoints(), default=0)))

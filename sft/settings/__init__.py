@@ -35,6 +35,10 @@ class Settings(
         default = f"{data}_{Path(self.model).absolute().name}"
         return Path(self.output_dir or default.replace(":", "-")).absolute()
 
+    @property
+    def training_seed(self) -> int:
+        return self.seed if self.train_seed is None else self.train_seed
+
     @model_validator(mode="after")
     def _check_sets(self) -> Self:
         check_sets(vars(self))

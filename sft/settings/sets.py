@@ -32,6 +32,10 @@ class SetSettings(EvaluationSettings):
     metric: str = ""
     """The key of the set's own score, which `lower_is_better` is about. Empty if all sets are scored alike."""
 
+    @property
+    def with_loss(self) -> bool:
+        return self.eval_loss or self.is_text
+
 
 def settings_by_set(settings: EvaluationSettings, test: bool = False) -> dict[str, SetSettings]:
     """Of the evaluation sets or the test sets. Empty for settings that name no dataset."""

@@ -61,11 +61,7 @@ class Job:
 
     @property
     def datasets(self) -> list[str]:
-        if isinstance(self.settings, Settings):
-            return [block["path"] for _, block in all_blocks(vars(self.settings))]
-        if isinstance(self.settings, GenerateSettings):
-            return [self.settings.dataset]
-        return []
+        return [block["path"] for _, block in all_blocks(vars(self.settings))]
 
     @property
     def push_to_hub(self) -> str | None:

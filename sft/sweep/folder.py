@@ -10,11 +10,10 @@ from typing import Any
 from sft import files
 from sft.errors import Diverged, InputError, OutOfMemory
 from sft.run.adapter import resolve_adapter
-from sft.run.checkpoints import is_resumable
 from sft.run.folder import RunFolder
 from sft.run.inherit import inherit_system_prompt, policy_of
 from sft.run.output import check_outside_records
-from sft.run.resume import unscored_steps
+from sft.run.resume import can_resume_newest, unscored_steps
 from sft.settings import Settings
 from sft.settings.base import flags_where
 from sft.settings.paths import same_value
@@ -55,8 +54,7 @@ class SweepFolder:
 
     def check_usable(self) -> None:
         check_outside_records(self.path, "--output_dir")
-        has_files = self.path.is_dir() and any(path.name != "lost+found" for path in self.path.glob("[!.]*"))
-        if self.path.is_file() or (has_files and not self._is_ours()):
+        if self.path.is_file() or (self.workspace.has_files() and not self._is_ours()):
             raise InputError(f"{self.path} is not empty and is not a sweep of sft. Choose another --output_dir.")
 
     def runs(self) -> list[RunFolder]:
@@ -115,7 +113,7 @@ def is_trained(run: RunFolder) -> bool:
     record = run.read_record()
     if record is None or record.status != "finished":
         return False
-    return not (unscored_steps(run) and is_resumable(run.checkpoint(max(run.checkpoints(), default=0))))
+    return not (unscored_steps(run) and can_resume_newest(run))
 
 
 def needs_training(trial: Trial) -> bool:

@@ -18,7 +18,7 @@ from sft.settings import ModelSettings
 from sft.settings.blocks import DECODING_KEYS
 from sft.sweep.inputs import naming, pinned_model, tokens_key
 from sft.training.inputs import RunInputs
-from sft.training.prepare import RenderedSplits, TrainJob, plan_job, render_splits
+from sft.training.prepare import RenderedSplits, TrainJob, plan_job, render_for_training
 
 
 def plan_trials(all_inputs: Sequence[RunInputs], dist: Distributed) -> list[TrainJob]:
@@ -67,10 +67,7 @@ def _load_and_render(inputs: RunInputs, dist: Distributed) -> tuple[ModelInfo, R
     settings = inputs.settings
     info = load_model_info(settings, dist.broadcast(lambda: pinned_model(settings))).with_tokens(settings.add_tokens)
     launcher = choose_eval_launcher(settings)
-    with dist.main_process_first():
-        rendered = render_splits(settings, info, inputs.splits)
-        rendered.bad_rows.apply_policy(settings.bad_rows)
-    return info, rendered, launcher
+    return info, render_for_training(inputs, info, dist), launcher
 
 
 def _check_scored_alike(first: TrainJob, job: TrainJob) -> None:

@@ -74,7 +74,7 @@ def load_inputs(
 def load_selecting_scorer(settings: Settings, splits: Splits, function: ScoreFunction | None = None) -> Scorer:
     """The scorer whose `--metric` picks the best step."""
     policy = policy_for(settings)
-    losses = {f"{name}_loss" for name, own in settings_by_set(settings).items() if own.eval_loss or own.is_text}
+    losses = {f"{name}_loss" for name, own in settings_by_set(settings).items() if own.with_loss}
     if losses and policy.metric in {"loss", *losses} and not policy.lower_is_better:
         raise InputError(f"--metric {policy.metric} would pick the step with the highest loss. Add --lower_is_better.")
     check_selection(vars(settings))

@@ -131,10 +131,15 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
             warn_of_changed_scorer(inputs.run, inputs.scorer)
         return None
     launcher = choose_eval_launcher(settings)
+    return plan_job(inputs, info, render_for_training(inputs, info, dist), launcher, dist)
+
+
+def render_for_training(inputs: RunInputs, info: ModelInfo, dist: Distributed) -> RenderedSplits:
+    """With `--bad_rows` applied. The main rank goes first, to fill the cache of tokens."""
     with dist.main_process_first():
-        rendered = render_splits(settings, info, inputs.splits)
-        rendered.bad_rows.apply_policy(settings.bad_rows)
-    return plan_job(inputs, info, rendered, launcher, dist)
+        rendered = render_splits(inputs.settings, info, inputs.splits)
+        rendered.bad_rows.apply_policy(inputs.settings.bad_rows)
+    return rendered
 
 
 def render_splits(settings: Settings, info: ModelInfo, splits: Splits) -> RenderedSplits:
@@ -224,7 +229,7 @@ def _mix_files(inputs: RunInputs, training: TokenizedDataset) -> Mix:
     settings, rows = inputs.settings, inputs.splits.training
     sources = list(settings.training_sources.values())
     sizes = list(map(len, rows.parts)) if isinstance(rows, ConcatenatedRows) else [len(rows)]
-    mix = Mix.of(sources, sizes, training, settings.seed if settings.train_seed is None else settings.train_seed)
+    mix = Mix.of(sources, sizes, training, settings.training_seed)
     for source, file in zip(sources, mix.files, strict=True):
         if source.is_text and len(file.sequences) > file.rows:
             logger.info("%s: long documents are split, into %d sequences in all.", file.path, len(file.sequences))
@@ -244,9 +249,9 @@ def _make_eval_suites(
         return make_eval_suite(kept, rendered.renderer, context, scorer, by_set, settings.seed, splits.legacy)
 
     eval_suite = make(splits.evaluation, rendered.evaluation, inputs.scorer, test=False)
-    return eval_suite, make(
-        splits.test, rendered.test, inputs.scorer.for_test_sets(), test=True
-    ) if splits.test else None
+    if not splits.test:
+        return eval_suite, None
+    return eval_suite, make(splits.test, rendered.test, inputs.scorer.for_test_sets(), test=True)
 
 
 def _largest_image_inputs(splits: Splits, rendered: RenderedSplits) -> ImageInputs | None:

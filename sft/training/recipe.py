@@ -59,7 +59,7 @@ def training_arguments(
         "num_train_epochs": settings.epochs,
         "max_steps": settings.max_steps or -1,
         "max_length": pack_length,
-        "seed": settings.seed if settings.train_seed is None else settings.train_seed,
+        "seed": settings.training_seed,
         "use_cpu": not on_gpu,
         "eval_strategy": "steps",
         "eval_steps": settings.eval_steps,
