@@ -1,7 +1,7 @@
 """Time the swap between real training steps, beside the time that PCIe needs for the offloaded bytes.
 
-One engine serves every swap, with the KV cache that a real run gives it when nothing is offloaded. Generation is
-not timed, so the answers are cut short.
+One engine serves every swap, with the KV cache that a real run gives it on an 80 GB card, where it can stay awake.
+Generation is not timed, so the answers are cut short.
 """
 
 import json
@@ -25,7 +25,7 @@ from sft.run.evaluation import swap_seconds
 from sft.run.folder import RunFolder
 from sft.sampling.factory import engine_spec, make_sampler
 from sft.sampling.offload import Offloader, model_tensors, optimizer_tensors
-from sft.sampling.plan import plan_swap
+from sft.sampling.plan import plan_beside_step
 from sft.sampling.sampler import Timer
 from sft.settings import EngineSettings
 
@@ -33,16 +33,16 @@ MIB = 1 << 20
 
 
 class SwapAfterEachStep(TrainerCallback):
-    """`kinds` holds each swap's mode, and whether torch uses expandable segments from then on."""
+    """`kinds` holds each swap's mode or `awake`, and whether torch uses expandable segments from then on."""
 
     def __init__(self, sampler, requests, kinds):
-        self.sampler, self.requests, self.kinds = sampler, requests, kinds
+        self.sampler, self.requests, self.kinds, self.plan = sampler, requests, kinds, sampler.plan
         self.laps, self.memory, self.checksums = [], [], set()
 
     def on_step_end(self, args, state, control, model, **_):
         mode, expandable = self.kinds[state.global_step - 1]
         torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expandable}")
-        self.sampler.plan = replace(self.sampler.plan, mode=mode)
+        self.sampler.plan = self.plan if mode == "awake" else replace(self.plan, mode=mode, stay_awake=None)
         torch.cuda.synchronize()
         timer = Timer()
         model.eval()
@@ -64,8 +64,7 @@ def train_and_swap(kinds, flags):
     footprint, gpu = Footprint.of(model, COMPENSATED, 2), measure_gpu(model.device)
     columns, workloads = training_columns(train[:1024], renderer, 4096), [eval_suite.workload]
     trainer, chosen = sft_trainer(model, columns, renderer.tokenizer, run.path, max_steps=len(kinds), warmup_steps=0)
-    step = chosen.step
-    plan = plan_swap("park_nothing", footprint, workloads, gpu, step.peak, step.peak - footprint.training_state)
+    plan = plan_beside_step(footprint, workloads, gpu, chosen.step.peak)
     settings, dist = EngineSettings(), Distributed()
     spec = engine_spec(model, torch.bfloat16, settings, workloads, plan)
     offloader = Offloader(model.device, trainer.components.step.fixed_memory)
@@ -94,10 +93,11 @@ def main():
     flags = parser(__doc__).parse_args()
     series = {
         "first": [("park_all", False)],  # It also starts the engine and pins the memory.
-        "park_nothing": [("park_nothing", False)] * 40,
+        "park_nothing": [("park_nothing", False)] * 20,
         "park_all": [("park_all", False)] * 10,
         "park_all_expandable": [("park_all", True)] * 10,
-        "park_nothing_expandable": [("park_nothing", True)] * 40,
+        "last_wake": [("awake", False)],
+        "awake": [("awake", False)] * 40,
     }
     floor = pcie_seconds_per_byte()
     with log_to_stderr():

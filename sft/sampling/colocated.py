@@ -43,6 +43,8 @@ class ColocatedSampler(Sampler):
         self.model, self.plan, self.has_answered = model, plan, False
         self._engine, self._write_config = engine, write_config
         self._offloader, self._get_optimizer, self._dist = offloader, get_optimizer, dist
+        self._is_awake = False
+        """Whether the last swap left the engine awake."""
 
     @property
     def has_started(self) -> bool:  # type: ignore[override]
@@ -65,6 +67,19 @@ class ColocatedSampler(Sampler):
 
     def _swap(self, requests: Sequence[Request], timer: Timer) -> Samples:
         engine, offloader = self._engine, self._offloader
+        checksum = self._sync(timer) if self._is_awake and engine.is_running else self._wake_and_sync(timer)
+        completions = generate_all(engine, requests)
+        timer.lap("generate")
+        awake = self.plan.stay_awake
+        self._is_awake = awake is not None and not engine.cold and offloader.usable_bytes() >= awake.training_bytes
+        if not self._is_awake:
+            engine.sleep()
+            timer.lap("stop" if engine.cold else "sleep")
+        offloader.reload()
+        return Samples(completions, checksum, engine.name, "fp8" if engine.fp8 else "as trained")
+
+    def _wake_and_sync(self, timer: Timer) -> str:
+        engine, offloader = self._engine, self._offloader
         self._start_engine(timer)
         offloader.release_cache()  # The engine's weights take the room of the gradients.
         timer.lap("release_cache")
@@ -77,12 +92,16 @@ class ColocatedSampler(Sampler):
         timer.lap("park")
         engine.wake("kv_cache")
         timer.lap("start" if engine.cold else "wake_cache")
-        completions = generate_all(engine, requests)
-        timer.lap("generate")
-        engine.sleep()
-        timer.lap("stop" if engine.cold else "sleep")
-        offloader.reload()
-        return Samples(completions, checksum, engine.name, "fp8" if engine.fp8 else "as trained")
+        return checksum
+
+    def _sync(self, timer: Timer) -> str:
+        """With an engine that has stayed awake."""
+        if self.plan.stay_awake and self._offloader.free_bytes() < self.plan.stay_awake.sync_bytes:
+            self._offloader.release_cache()
+            timer.lap("release_cache")
+        checksum = self._engine.update_weights(weight_stream(self.model, self.plan.bucket_bytes))
+        timer.lap("hand_over")
+        return checksum
 
     def _sample(self, requests: Sequence[Request], timer: Timer) -> Samples:
         """One swap and its check. However it ends, the trainer has everything back."""
@@ -104,6 +123,7 @@ class ColocatedSampler(Sampler):
 
     def _take_gpu_from_engine(self, error: BaseException) -> None:
         """An engine that only refused a request is healthy, and can sleep. Otherwise its state is unknown."""
+        self._is_awake = False
         if isinstance(error, RequestRefused):
             with suppress(EngineError):
                 return self._engine.sleep()

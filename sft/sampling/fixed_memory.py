@@ -31,6 +31,10 @@ class FixedModel:
         torch.cuda.empty_cache()
         self.gradients = FixedMemory(trained)
 
+    @property
+    def mapped_bytes(self) -> int:
+        return self.weights.mapped_bytes + self.gradients.mapped_bytes
+
 
 def move_to_fixed_memory(model: Model, adapters: bool) -> None:
     """Move what a quantized or adapted model never offloads out of torch's blocks, which it would keep allocated."""
@@ -51,6 +55,10 @@ class FixedMemory:
         self.map, self.unmap = self._range.map, self._range.unmap
         self.map()
         weakref.finalize(self, self._range.free).atexit = False
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self._offsets[-1] if self._range.is_mapped else 0
 
     def tensors(self) -> list[torch.Tensor]:
         """Each has a storage of its own, or they would be saved as views of one tensor."""
@@ -76,24 +84,24 @@ class _AddressRange:
         call_driver("cuMemGetAllocationGranularity", ctypes.byref(page), self._properties, 0)
         self._size, zero = ctypes.c_size_t(size + -size % page.value), ctypes.c_uint64()
         call_driver("cuMemAddressReserve", ctypes.byref(self.address), self._size, zero, zero, zero)
-        self._mapped = False
+        self.is_mapped = False
 
     def map(self) -> None:
         """Its content is then undefined."""
-        if not self._mapped:
+        if not self.is_mapped:
             memory, zero = ctypes.c_uint64(), ctypes.c_uint64()
             call_driver("cuMemCreate", ctypes.byref(memory), self._size, self._properties, zero)
             try:
                 call_driver("cuMemMap", self.address, self._size, zero, memory, zero)
-                self._mapped = True
+                self.is_mapped = True
             finally:
                 call_driver("cuMemRelease", memory)  # The mapping alone keeps it.
             call_driver("cuMemSetAccess", self.address, self._size, self._access, ctypes.c_size_t(1))
 
     def unmap(self) -> None:
-        if self._mapped:
+        if self.is_mapped:
             torch.cuda.synchronize()
-            self._mapped = False
+            self.is_mapped = False
             call_driver("cuMemUnmap", self.address, self._size)
 
     def free(self) -> None:

@@ -55,6 +55,13 @@ class Offloader:
     def free_bytes(self) -> float:
         return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else math.inf
 
+    def usable_bytes(self) -> float:
+        """What the trainer holds of the GPU, and what it could still take."""
+        if self._device.type != "cuda":
+            return math.inf
+        fixed = self._fixed.mapped_bytes if self._fixed else 0
+        return self.free_bytes() + torch.cuda.memory_reserved(self._device) + fixed
+
     def offload(self, mode: SwapMode, model: Model, optimizer: Any, keep_adapters: bool = False) -> None:
         """Start copying what `mode` offloads. It stays usable until `free_gpu`, and after that through `read`."""
         self._optimizer.copy_to_host([] if mode == "park_nothing" else optimizer_tensors(optimizer))

@@ -53,6 +53,16 @@ class DoesNotFit:
 
 
 @dataclass(frozen=True)
+class StayAwake:
+    """The GPU memory that an engine must leave, if it is not to sleep. Mapping its own again takes most of a swap."""
+
+    training_bytes: int
+    """For the trainer, at the peak of a step."""
+    sync_bytes: int
+    """For a weight sync, beside both sides' weights."""
+
+
+@dataclass(frozen=True)
 class SwapPlan:
     mode: SwapMode
     reason: str
@@ -64,10 +74,14 @@ class SwapPlan:
     """The two copies of the weights do not fit at once, so they are synced from RAM."""
     wake_bytes: int = 0
     """What the engine takes, once woken, before the trainer has freed anything that it offloads."""
+    stay_awake: StayAwake | None = None
+    """None if the engine sleeps after each swap."""
 
     def __str__(self) -> str:
         engine = self.engine
         text = f"Swap: {self.mode}, because {self.reason}. vLLM's KV cache gets {engine.kv_cache_bytes / GIB:.1f} GiB."
+        if self.stay_awake:
+            text += " It stays awake during training."
         if engine.tensor_parallel_size > 1:
             text += f" Its tensor parallel size is {engine.tensor_parallel_size}."
         if self.offload_before_sync:
@@ -148,6 +162,17 @@ def plan_swap(
         f"vLLM needs {shortfall / GIB:.1f} GiB more than the {gpu.available / GIB:.1f} GiB that this GPU has free. "
         f"{remedy}, free the GPU, or use --engine transformers."
     )
+
+
+def plan_beside_step(model: Footprint, workloads: Sequence[Workload], gpu: Gpu, training_peak: int) -> SwapPlan | None:
+    """For an engine that is awake while the trainer takes a step. None if there is no room for one."""
+    sync_bytes = _sync_bytes(_Candidate("park_nothing", 0), model) + BUCKET_BYTES
+    # All of a step's memory stays on the GPU, as that of its CUDA graphs does.
+    staying = training_peak - model.weights - model.optimizer + sync_bytes - _SLACK
+    fit = plan_swap("park_nothing", model, workloads, gpu, training_peak, graph_bytes=staying)
+    if isinstance(fit, DoesNotFit) or not fit.keeps_graphs:
+        return None
+    return replace(fit, bucket_bytes=2 * BUCKET_BYTES, stay_awake=StayAwake(training_peak + _SLACK, sync_bytes))
 
 
 def size_dedicated(

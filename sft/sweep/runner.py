@@ -13,7 +13,7 @@ from sft.distributed.context import Distributed
 from sft.distributed.launch import launch_ranks, run_rank
 from sft.doctor.checks import check_before_training, disk_needed
 from sft.engine.types import Engine
-from sft.errors import Diverged, OutOfMemory
+from sft.errors import Diverged, EngineError, OutOfMemory
 from sft.log import filter_stderr, log_to_stderr
 from sft.run.folder import RunFolder
 from sft.sampling.baseline import BaselineCache
@@ -69,6 +69,11 @@ class SharedEngineRunner:
             opened = open_job_engine(job, self._workspace.shared_dir, self._workspace.logs, self._dist)
             self._engine, self._group = self._stack.enter_context(opened), group
             self._baselines = BaselineCache() if self._dist.world_size == 1 else None
+        elif self._engine and job.plan.swap and not self._engine.is_starting:
+            try:
+                self._engine.sleep()  # The last trial may have left it awake, in room that this one counts on.
+            except EngineError:
+                self._engine.stop()
         return self._engine
 
 

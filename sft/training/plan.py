@@ -105,7 +105,11 @@ class TrainPlan:
     """The bytes of its state that never come to the GPU, and are not in `footprint`."""
 
     def without_packing(self, reason: str) -> "TrainPlan":
-        return replace(self, step=replace(self.trl_step, why_not_packed=reason), cuda_graphs=False)
+        return replace(self.with_sleep(), step=replace(self.trl_step, why_not_packed=reason), cuda_graphs=False)
+
+    def with_sleep(self) -> "TrainPlan":
+        """The engine sleeps after each swap, even if it has room to stay awake."""
+        return replace(self, swap=self.swap and replace(self.swap, stay_awake=None))
 
     @property
     def offloaded_bytes(self) -> int:

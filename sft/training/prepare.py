@@ -57,6 +57,7 @@ from sft.training.recipe import orders_rows_itself, step_arguments, trainer_fiel
 from sft.training.rollouts.generation import RolloutPlan
 from sft.training.startup import (
     count_answer_tokens,
+    plan_rollouts_beside_engine,
     plan_training_beside_engine,
     round_for_compile_cache,
     round_max_num_seqs,
@@ -238,6 +239,10 @@ def plan_job(
     if not rollouts:  # They need the engine before the first step.
         beside = plan_training_beside_engine(chosen, hardware.gpu, workloads, answer_tokens, options.adapter)
     chosen = beside or chosen
+    if not _may_stay_awake(settings, chosen):
+        chosen = chosen.with_sleep()
+    elif rollouts:
+        chosen = plan_rollouts_beside_engine(chosen, hardware.gpu, workloads) or chosen
     return TrainJob(
         inputs=inputs,
         info=info,
@@ -257,6 +262,12 @@ def plan_job(
         answer_tokens=answer_tokens,
         trains_while_engine_starts=beside is not None,
     )
+
+
+def _may_stay_awake(settings: Settings, chosen: TrainPlan) -> bool:
+    """Only the padding-free step recovers if it runs out of memory. The plan leaves out the logits of a set's loss."""
+    sets = [*settings_by_set(settings).values(), *settings_by_set(settings, test=True).values()]
+    return settings.swap == "auto" and bool(chosen.step.max_tokens) and not any(one.with_loss for one in sets)
 
 
 def _mix_files(inputs: RunInputs, training: TokenizedDataset) -> Mix:

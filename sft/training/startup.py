@@ -1,17 +1,19 @@
-"""Plans that shorten the wait for vLLM: training while it starts, and sizes that its compile cache has seen."""
+"""Plans that shorten the wait for vLLM: training while it is awake, and sizes that its compile cache has seen."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sft.engine.flags import MANY_TOKENS, EngineSize
+from sft.engine.flags import MANY_TOKENS
 from sft.model.footprint import Gpu
-from sft.sampling.plan import SwapPlan, Workload, plan_swap
+from sft.sampling.plan import Workload, plan_beside_step
 from sft.settings import Settings
 from sft.training.plan import TrainPlan
 
 _LEAST_KV_CACHE_KEPT = 2 / 3
 _LEAST_COMPILED_LENGTH = 2048
+_SMALLER_MICRO_BATCH = 4096
+"""In tokens. It still keeps the GPU busy."""
 
 
 def count_steps(settings: Settings, rows_per_epoch: int) -> tuple[int, int]:
@@ -54,25 +56,42 @@ def plan_training_beside_engine(
     The room of the gradients and activations comes out of the KV cache. That slows every evaluation a little, so a
     run with many answers ahead waits for vLLM instead.
     """
+    if plan.swap is None or not (adapter or plan.saves_in_background) or not plan.loads_beside_engine:
+        return None  # Step 0's weights wait in RAM, as a checkpoint's do.
+    share = _LEAST_KV_CACHE_KEPT if answer_tokens < MANY_TOKENS else 1
+    return _with_awake_engine(plan, gpu, workloads, share * plan.swap.engine.kv_cache_bytes)
+
+
+def plan_rollouts_beside_engine(plan: TrainPlan, gpu: Gpu | None, workloads: Sequence[Workload]) -> TrainPlan | None:
+    """The same for a run that swaps every few steps, where an engine that stays awake is worth smaller micro-batches.
+
+    Its KV cache need only hold the last workload, which is that of the rollouts.
+    """
+    if plan.swap is None:
+        return None
+    model, step, rollouts = plan.footprint, plan.step, workloads[-1]
+    needed = rollouts.sequences * model.kv_cache.usual(rollouts.usual_length)
+    least = min(needed, _LEAST_KV_CACHE_KEPT * plan.swap.engine.kv_cache_bytes)
+    awake = _with_awake_engine(plan, gpu, workloads, least)
+    if awake or not rollouts.longest <= _SMALLER_MICRO_BATCH < (step.max_tokens or 0):
+        return awake
+    peak = model.packed_step_peak(_SMALLER_MICRO_BATCH, step.activation_checkpointing)
+    smaller = replace(plan, step=replace(step, max_tokens=_SMALLER_MICRO_BATCH, peak=peak))
+    return _with_awake_engine(smaller, gpu, workloads, least)
+
+
+def _with_awake_engine(
+    plan: TrainPlan, gpu: Gpu | None, workloads: Sequence[Workload], least_kv_cache: float
+) -> TrainPlan | None:
     swap = plan.swap
-    has_ram_for_a_copy = adapter or plan.saves_in_background
-    if swap is None or swap.mode != "park_nothing" or plan.world_size > 1 or not has_ram_for_a_copy:
+    if swap is None or swap.mode != "park_nothing" or plan.world_size > 1:
         return None
     if gpu is None:
         return plan
-    size = _size_beside_step(plan, gpu, workloads)
-    least = swap.engine.kv_cache_bytes * (_LEAST_KV_CACHE_KEPT if answer_tokens < MANY_TOKENS else 1)
-    if size is None or size.kv_cache_bytes < least or swap.engine.enforce_eager or not plan.loads_beside_engine:
+    awake = plan_beside_step(plan.footprint, workloads, gpu, plan.step.peak)
+    if awake is None or awake.engine.kv_cache_bytes < least_kv_cache or swap.engine.enforce_eager:
         return None
-    return replace(plan, swap=replace(swap, engine=size))
-
-
-def _size_beside_step(plan: TrainPlan, gpu: Gpu, workloads: Sequence[Workload]) -> EngineSize | None:
-    """As if all of a step's memory stayed on the GPU, as that of its CUDA graphs does."""
-    model = plan.footprint
-    staying = plan.step.peak - model.weights - model.optimizer
-    fit = plan_swap("park_nothing", model, workloads, gpu, plan.step.peak, graph_bytes=staying)
-    return fit.engine if isinstance(fit, SwapPlan) and fit.keeps_graphs else None
+    return replace(plan, swap=replace(awake, reason=swap.reason, keeps_graphs=swap.keeps_graphs))
 
 
 def _next_power_of_two(number: int) -> int:

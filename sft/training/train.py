@@ -82,7 +82,7 @@ def train(
     baselines: BaselineCache | None = None,
     writes_best: bool = True,
 ) -> None:
-    """Call inside `own_run`. A colocated engine is left asleep, so that another job can use it."""
+    """Call inside `own_run`. The engine is left running, so that another job can use it."""
     run, policy = job.inputs.run, policy_for(job.inputs.settings)
     for line in describe_run(job):
         logger.info("%s", line)

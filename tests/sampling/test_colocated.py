@@ -11,7 +11,7 @@ from trl import SFTConfig
 import sft
 from sft.errors import EngineError
 from sft.sampling.offload import Offloader
-from sft.sampling.plan import plan_swap
+from sft.sampling.plan import StayAwake, plan_swap
 from tests.support import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -138,6 +138,67 @@ def test_with_less_room_than_planned_the_optimizer_leaves_first_and_nothing_chan
         "stop",
     ]
     assert tiny.evaluation(tight["output_dir"], 4)["checksum"] == tiny.evaluation(roomy["output_dir"], 4)["checksum"]
+
+
+@pytest.fixture
+def room_to_stay_awake(monkeypatch):
+    def plan(*arguments):
+        return replace(plan_swap(*arguments), stay_awake=StayAwake(training_bytes=100, sync_bytes=10))
+
+    monkeypatch.setattr("sft.training.plan.plan_swap", plan)
+
+
+def test_an_engine_that_stays_awake_answers_from_each_step_and_no_stale_prefix(
+    job, steady_model, mock_vllm, room_to_stay_awake
+):
+    recipe = {"model": steady_model, "learning_rate": 2e-2, "system": "ping colour of the sky " * 20}
+    served, embedded = job(name="served", engine="process", **recipe), job(name="embedded", **recipe)
+    ours, theirs = ([tiny.evaluation(run["output_dir"], step) for step in (0, 2, 4)] for run in (served, embedded))
+    assert [(e["predictions"], e["checksum"]) for e in ours] == [(e["predictions"], e["checksum"]) for e in theirs]
+    assert ours[0]["predictions"] != ours[1]["predictions"]
+    assert len(mock_vllm.journal("/sleep")) == 1
+
+
+AWAKE, ASLEEP = ["weights", "kv_cache"], ["weights", "kv_cache", "sleep"]
+
+
+@pytest.mark.parametrize("flags", [{"swap": "park_nothing"}, {"eval_loss": True}, {"fast_step": False}], ids=" ".join)
+def test_it_sleeps_if_told_to_or_if_the_plan_may_be_short(job, steady_model, fake_engine, room_to_stay_awake, flags):
+    job(model=steady_model, engine="process", **flags)
+    assert fake_engine.calls == ["start", "sleep", *ASLEEP * 3, "stop"]
+
+
+def test_it_sleeps_whenever_it_leaves_the_trainer_less_than_planned(
+    job, steady_model, fake_engine, room_to_stay_awake, monkeypatch
+):
+    usable = iter([100, 99, 100])
+    monkeypatch.setattr(Offloader, "usable_bytes", lambda self: next(usable))
+    job(model=steady_model, engine="process")
+    assert fake_engine.calls == ["start", "sleep", *AWAKE, "sleep", *AWAKE, "stop"]
+
+
+def test_an_engine_that_fails_while_awake_is_started_again(job, steady_model, fake_engine, room_to_stay_awake):
+    scored = []
+
+    def score(predictions, references):
+        scored.append(1)
+        if len(scored) == 2:  # The trial, and step 0.
+            fake_engine.failures.append(EngineError("vLLM exited with status 1"))
+        return {"final": 0.5}
+
+    assert job(score, model=steady_model, engine="process")["unscored"] == []
+    assert fake_engine.calls == ["start", "sleep", *AWAKE, "stop"] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [{}, {"lora": 4}], ids=["all", "lora"])
+def test_with_room_vllm_stays_awake_and_answers_as_one_that_sleeps(job, steady_model, recipe):
+    recipe = recipe | {"model": steady_model, "max_steps": 60, "eval_steps": 20, "vllm": "--enforce-eager"}
+    runs = [job(name=swap, swap=swap, **recipe)["output_dir"] for swap in ("auto", "park_nothing")]
+    awake, asleep = ([tiny.evaluation(run, step) for step in (0, 20, 40, 60)] for run in runs)
+    assert [(e["predictions"], e["checksum"]) for e in awake] == [(e["predictions"], e["checksum"]) for e in asleep]
+    assert awake[0]["predictions"] != awake[-1]["predictions"]
+    assert ["sleep" in e["seconds"] for e in awake + asleep] == [False] * 4 + [True] * 4
 
 
 @pytest.mark.gpu

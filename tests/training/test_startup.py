@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -13,8 +14,11 @@ from sft.model.footprint import GIB
 from sft.run.training_log import read_steps
 from sft.sampling.plan import Workload
 from sft.settings import Settings, resolve
+from sft.training.plan import Hardware, PlanOptions
+from sft.training.plan import plan as make_plan
 from sft.training.startup import (
     count_answer_tokens,
+    plan_rollouts_beside_engine,
     plan_training_beside_engine,
     round_for_compile_cache,
     round_max_num_seqs,
@@ -22,7 +26,7 @@ from sft.training.startup import (
 from sft.training.trainer import Trainer
 from tests.faults import runs
 from tests.support import tiny
-from tests.training.test_plan import GSM8K, gpu, on_one
+from tests.training.test_plan import GSM8K, footprint, gpu, on_one
 
 RECIPE = {"engine": "process", "max_steps": 8, "eval_steps": 2}
 
@@ -57,6 +61,27 @@ def test_a_4b_on_80_gib_has_room_for_a_step_beside_the_engine(name):
     assert plan.step.peak + engine.gpu_memory_utilization * gpu(80).total < gpu(80).available
     assert engine.kv_cache_bytes > 2 / 3 * usual.swap.engine.kv_cache_bytes
     assert (plan.cuda_graphs, plan.step, plan.swap.mode) == (True, usual.step, "park_nothing")
+
+
+def test_an_engine_that_has_room_beside_a_step_and_a_sync_stays_awake():
+    usual, plan = beside("4b", 80)
+    awake, engine = plan.swap.stay_awake, plan.swap.engine
+    assert usual.swap.stay_awake is None
+    assert plan.step.peak < awake.training_bytes
+    assert plan.step.peak + awake.sync_bytes + engine.gpu_memory_utilization * gpu(80).total < gpu(80).available
+    assert plan.without_packing("of a test").swap.stay_awake is None
+
+
+@pytest.mark.parametrize(("gib", "max_tokens"), [(140, 8192), (80, 4096), (48, None)])
+def test_rollouts_take_smaller_micro_batches_if_the_engine_can_then_stay_awake(gib, max_tokens):
+    rollouts = Workload(longest=340, context=4096, sequences=257, usual_length=230)
+    card = replace(gpu(gib), total=max(gib, 80) * GIB)
+    usual = make_plan(footprint("4b"), Hardware(card), [200, 260], [GSM8K, rollouts], PlanOptions(batch_size=64))
+    plan = plan_rollouts_beside_engine(usual, card, [GSM8K, rollouts])
+    assert (plan and plan.step.max_tokens) == max_tokens
+    if plan:
+        assert plan.swap.stay_awake
+        assert plan.swap.engine.kv_cache_bytes >= 257 * 230 * 36 * 2 * 8 * 128 * 2
 
 
 @pytest.mark.parametrize("changes", [{"gib": 48}, {"answer_tokens": MANY_TOKENS}, {"ram": 0}])
@@ -141,7 +166,6 @@ def test_a_signal_while_step_0_is_scored_late_saves_the_current_step(job, ready_
     runs.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 4])
 def test_a_signal_that_also_ends_the_starting_engine_saves_the_current_step(
