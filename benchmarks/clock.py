@@ -9,7 +9,7 @@ from transformers.trainer_callback import TrainerCallback
 class Clock(TrainerCallback):
     """Marks each step's end on the GPU's own timeline, so that timing makes nothing wait."""
 
-    WARM_UP = 3
+    WARM_UP = 8
 
     def __init__(self, warm_up=WARM_UP):
         self.marks, self.warm_up = [], warm_up
