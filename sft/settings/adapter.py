@@ -9,7 +9,7 @@ from sft.settings.base import Flag, Group, Location
 from sft.settings.parsing import parse_yaml_as_text
 
 DEFAULT_RANK = 16
-DEFAULT_LEARNING_RATE = 5e-5
+DEFAULT_LEARNING_RATE = 2e-4
 """Of an adapter. A run records it, and so keeps it if it changes here."""
 ALL_LINEAR = ("all-linear",)
 """PEFT's own choice of targets, which runs had before --lora_target_modules existed."""

@@ -18,8 +18,8 @@ class RecipeSettings(AdapterSettings, Group):
     """The run folder. The same command resumes a run in it. Default: DATASET_MODEL, after their names."""
 
     learning_rate: Annotated[PositiveFloat, Flag(shared="value")] = 5e-5
-    """The peak of a cosine schedule with 10% warm-up. Default: 5e-5; for rejection and grpo 1e-6, or 1e-5 with an
-    adapter."""
+    """The peak of a cosine schedule with 10% warm-up. Default: 5e-5, or 2e-4 with an adapter; for rejection and grpo
+    1e-6, or 1e-5 with an adapter."""
 
     batch_size: Annotated[PositiveInt, Flag(shared="value")] = 4
     """Rows in one optimizer step, over all GPUs. sft picks the micro-batch size and gradient accumulation to fit

@@ -66,8 +66,8 @@ def test_a_command_that_does_not_train_speaks_of_no_training_and_of_no_flag_that
 
 def test_the_stated_learning_rates_are_the_real_ones():
     stated = [float(number) for number in re.findall(r"\de-\d", describe(COMMANDS["train"], "learning_rate"))]
-    assert stated == [DEFAULT_LEARNING_RATE, ROLLOUT_LEARNING_RATE, ROLLOUT_ADAPTER_LEARNING_RATE]
-    assert Settings.model_fields["learning_rate"].default == DEFAULT_LEARNING_RATE
+    of_all_weights = Settings.model_fields["learning_rate"].default
+    assert stated == [of_all_weights, DEFAULT_LEARNING_RATE, ROLLOUT_LEARNING_RATE, ROLLOUT_ADAPTER_LEARNING_RATE]
 
 
 def test_the_page_of_flags_is_up_to_date():
