@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -59,7 +60,8 @@ def engine(request, tmp_path_factory):
             assert shutil.which("vllm"), "these tests need a real `vllm` on PATH"
             started = stack.enter_context(running(folder))
         started.is_real_on_gpu = request.param == "real" and DEVICE == "cuda"
-        started.drops_weights = request.param == "mock" or DEVICE == "cuda"
+        # On a CPU it frees nothing. 0.36 keeps any block that has more than parameters in it, as a tiny model's has.
+        started.drops_weights = request.param == "mock" or (DEVICE == "cuda" and version("vllm") < "0.33")
         yield started
 
 
@@ -194,7 +196,7 @@ def test_sleep_drops_the_weights_and_a_load_restores_them(engine):
     engine.sleep()
     assert engine.server.client.request("GET", "/health").is_success
     wake(engine)
-    if engine.drops_weights:  # vLLM on a CPU frees nothing.
+    if engine.drops_weights:
         assert generate(engine, REQUESTS) != expected(model(1), REQUESTS)
     engine.sleep()
     engine.wake("weights")

@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("family", FAMILIES)]
 TOLERANCE = 0.03
 """For the mean difference between two log-probabilities of a token. Rounding to bf16 gives up to about 0.015."""
 SAMPLED_TOKENS = 48
+NEVER_SAMPLED = range(len(CONTROLS) + 1)
 
 
 def vllm_flags(family):
@@ -70,7 +71,7 @@ def prepare(folder, name, **flags):
 def sample(client, request):
     """Random tokens and vLLM's log-probabilities of them. A greedy answer would hide all but large faults."""
     body = {"model": client.model_name, "max_tokens": SAMPLED_TOKENS, "temperature": 1, "seed": request.number}
-    body |= {"logit_bias": dict.fromkeys(range(len(CONTROLS) + 1), -100), "return_token_ids": True}
+    body |= {"logit_bias": dict.fromkeys(NEVER_SAMPLED, -100), "return_token_ids": True}
     if request.multi_modal:
         route, body = "chat/completions", body | _chat_options(request.multi_modal) | {"logprobs": True}
     else:
@@ -83,6 +84,7 @@ def sample(client, request):
 def difference(model, request, tokens, logprobs):
     inputs = torch.tensor([request.prompt_token_ids + tokens], device=model.device)
     logits = last_logits(model, inputs, len(tokens), [request.multi_modal])[0].float().cpu()
+    logits[:, NEVER_SAMPLED] -= 100  # vLLM's log-probabilities are those that it sampled from.
     return (logits.log_softmax(-1)[range(len(tokens)), tokens] - torch.tensor(logprobs)).abs().mean().item()
 
 
@@ -142,7 +144,7 @@ def test_vllm_serve_loads_best_and_computes_what_transformers_does(family, tmp_p
             train(job, None, dist)
         best = shutil.copytree(job.inputs.run.best, tmp_path / "engine/model")
         flags = [*vllm_flags(family), "--served-model-name", "sft", "--max-model-len", "1024", "--max-num-seqs", "8"]
-        flags += ["--gpu-memory-utilization", "0.03"]
+        flags += ["--gpu-memory-utilization", "0.03", "--logprobs-mode", "processed_logprobs"]
         spec = ServerSpec(best.parent, flags, tmp_path / "vllm.log", [0], controlled=False)
         server = VllmServer(ProcessLauncher(), spec, stall_timeout=300)
         try:
