@@ -159,8 +159,8 @@ def plan_swap(
     else:
         remedy = "Take a smaller model"
     return DoesNotFit(
-        f"vLLM needs {shortfall / GIB:.1f} GiB more than the {gpu.available / GIB:.1f} GiB that this GPU has free. "
-        f"{remedy}, free the GPU, or use --engine transformers."
+        f"vLLM needs {max(shortfall / GIB, 0.1):.1f} GiB more than the {gpu.available / GIB:.1f} GiB that this GPU has "
+        f"free. {remedy}, free the GPU, or use --engine transformers."
     )
 
 
