@@ -20,7 +20,7 @@ _VECTOR_BYTES = 16
 
 
 class Operands(NamedTuple):
-    """All are contiguous. The state may be in pinned RAM, which the kernel then reads and writes over the bus."""
+    """All are contiguous."""
 
     weight: Tensor
     gradient: Tensor

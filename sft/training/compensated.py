@@ -6,6 +6,9 @@ A norm's weights lie near 1, where even those bits are about as coarse as an upd
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from sft.errors import InputError
 from sft.sampling.fixed_memory import ALIGNMENT
 from sft.sampling.host_memory import PinnedPool
 from sft.training.adamw_kernel import GROUP_SIZE, Operands, adamw_step
+from sft.training.offloaded_state import StateBuffers, split_into_chunks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _ERRORS = "error_bits"
@@ -65,7 +69,20 @@ class CompensatedAdamW(FlashAdamW):
                     batches[operands.weight.numel(), parameter.dtype, step].append(operands)
             for (size, _, step), batch in batches.items():
                 if size:  # A shard may be empty.
-                    adamw_step(batch, self._gradient_scale, group, step)
+                    self._step_batch(batch, group, step)
+
+    def _step_batch(self, batch: list[Operands], group: dict[str, Any], step: int) -> None:
+        if on_gpu := [operands for operands in batch if not operands.mean.is_cpu]:
+            adamw_step(on_gpu, self._gradient_scale, group, step)
+        if in_ram := [operands for operands in batch if operands.mean.is_cpu]:
+            with closing(StateBuffers(*self._copy_streams)) as buffers:
+                for chunk in chain.from_iterable(map(split_into_chunks, in_ram)):
+                    with buffers.on_gpu(chunk) as operands:
+                        adamw_step([operands], self._gradient_scale, group, step)
+
+    @cached_property
+    def _copy_streams(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+        return torch.cuda.Stream(), torch.cuda.Stream()
 
     def _operands(self, parameter: Any) -> Operands:
         state = self.state[parameter]

@@ -162,9 +162,10 @@ def test_our_kernel_takes_the_librarys_step_from_the_librarys_state(dtype):
 
 
 @pytest.mark.gpu
-def test_state_in_ram_and_weights_that_share_a_launch_step_as_each_would_alone():
+def test_state_in_ram_and_weights_that_share_a_launch_step_as_each_would_alone(monkeypatch):
     from sft.training.compensated import CompensatedAdamW
 
+    monkeypatch.setattr("sft.training.offloaded_state._CHUNK_SIZE", 512)
     torch.manual_seed(0)
     sizes = [4096, 5001, 4096, 5001, 70]
     together = [(0.02 * torch.randn(size, device="cuda")).bfloat16().requires_grad_() for size in sizes]
