@@ -157,13 +157,18 @@ def _merge_plain_lora(module: lora.LoraLayer, prefix: str, read: ReadWeight) -> 
     for name, tensor in merged_tensors(module.get_base_layer(), prefix, read):
         if name == f"{prefix}weight":
             for adapter in unmerged:
-                delta = module.get_delta_weight(adapter)
-                merged = tensor.to(delta.device) + delta
-                if module.use_dora[adapter]:
-                    magnitude = module.lora_magnitude_vector[adapter].weight
-                    merged = torch.nn.functional.normalize(merged.float()) * magnitude[:, None]
-                tensor = merged.to(tensor.dtype)
+                tensor = _add_delta(module, adapter, tensor)
         yield name, tensor
+
+
+def _add_delta(module: lora.LoraLayer, adapter: str, weight: torch.Tensor) -> torch.Tensor:
+    """Inside a generator, its temporaries would stay allocated while the result is being sent."""
+    delta = module.get_delta_weight(adapter)
+    merged = weight.to(delta.device) + delta
+    if module.use_dora[adapter]:
+        magnitude = module.lora_magnitude_vector[adapter].weight
+        merged = torch.nn.functional.normalize(merged.float()) * magnitude[:, None]
+    return merged.to(weight.dtype)
 
 
 def _merge_token_rows(layer: TrainableTokensLayer, prefix: str, read: ReadWeight) -> Iterator[tuple[str, torch.Tensor]]:

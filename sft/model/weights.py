@@ -70,14 +70,20 @@ def _checkpoint_tensors(model: Model, read: ReadWeight) -> Iterator[tuple[str, t
     # Some models fuse, split or rename tensors on loading. That never reaches across layers.
     unchanged = True
     for _, group in groupby(live, key=lambda item: match[0] if (match := _LAYER.match(item[0])) else ""):
-        layer = dict(group)
-        saved = _revert_conversion(base, layer)
-        if base.config.model_type == "qwen3_vl_moe":
-            saved |= {name: saved[name].mT.contiguous() for name in layer if _is_left_transposed(name, layer, saved)}
-        unchanged &= all(layer.get(name) is tensor for name, tensor in saved.items())
-        yield from saved.items()
+        saved, is_unchanged = _convert_layer(base, dict(group))
+        unchanged &= is_unchanged
+        for name in list(saved):
+            yield name, saved.pop(name)  # A merged or dequantized layer is large, so none of it is kept.
     if unchanged:
         _NEEDS_NO_CONVERSION.add(base)
+
+
+def _convert_layer(base: PreTrainedModel, layer: Bucket) -> tuple[Bucket, bool]:
+    """Its tensors as a checkpoint has them, and whether those are the same."""
+    saved = _revert_conversion(base, layer)
+    if base.config.model_type == "qwen3_vl_moe":
+        saved |= {name: saved[name].mT.contiguous() for name in layer if _is_left_transposed(name, layer, saved)}
+    return saved, all(layer.get(name) is tensor for name, tensor in saved.items())
 
 
 def _revert_conversion(base: PreTrainedModel, layer: Bucket) -> Bucket:

@@ -1,6 +1,7 @@
 import copy
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -101,6 +102,14 @@ def test_an_adapter_whose_names_match_no_module_never_gets_the_base_models_score
     with pytest.raises(InputError, match=r"does not fit its base model.*blocks"):
         job(model=folder)
     assert not (tmp_path / "run/eval_steps").exists()
+
+
+def test_merged_weights_are_freed_once_they_are_sent():
+    model, sent = get_peft_model(tiny.model(), LoraConfig(r=2, target_modules="all-linear")), []
+    for bucket in weight_stream(model, bucket_bytes=1):
+        assert all(earlier() is None for earlier in sent)
+        sent += [weakref.ref(tensor) for name, tensor in bucket.items() if name.endswith("proj.weight")]
+    assert len(sent) == 7 * model.config.num_hidden_layers
 
 
 def test_a_model_with_missing_weights_is_refused(tmp_path):

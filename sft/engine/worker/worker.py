@@ -196,7 +196,7 @@ class _WeightUpdate:
             self._unloaded = {name for name in self._unloaded if _reported_name(name) not in names}
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-            if handle.get("device") == "cpu":  # The trainer needs the room in which a layerwise reload built them.
+            if self._layerwise:  # The trainer may need the room in which the layer was built, to merge the next.
                 torch.cuda.empty_cache()
 
     def finish(self) -> dict[str, Any]:
