@@ -54,8 +54,6 @@ def measure(way, job, flags):
     result, rows = json.loads(file.read_text())["result"], job["rows"]
     seconds, lengths = result.pop("seconds"), list(map(len, job["columns"]["input_ids"]))
     tokens = [sum(lengths[step * rows :][:rows]) for step in range(job["steps"])][-len(seconds) :]
-    if rows == 4:  # torch does not count the memory of sft's CUDA graphs, nor that of the weights which they read.
-        del result["allocated_gib"], result["reserved_gib"]
     rates = [count / time for count, time in zip(tokens, seconds, strict=True)]
     # The median leaves out any step in which a kernel was compiled.
     return {"tokens_a_second": round(statistics.median(rates)), **result}

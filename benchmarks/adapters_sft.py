@@ -23,7 +23,11 @@ def train(job):
     trainer, plan = sft_trainer(model, job["columns"], info.tokenizer, Path.cwd(), max_steps=job["steps"], **options)
     print(plan.describe_step("the default"), file=sys.stderr)
     trainer.add_callback(clock)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()  # Only its steps count.
     result = {"mean_loss": round(trainer.train().training_loss, 4), "seconds": clock.seconds()}
+    if fixed := trainer.components.step.fixed_memory:
+        result["bytes_outside_torch"] = fixed.mapped_bytes
     if job["profile"]:
         show_kernels(trainer)
     return result

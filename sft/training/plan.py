@@ -31,6 +31,8 @@ _MAX_GPU_TOKENS = 8192
 """A longer micro-batch is no faster."""
 _MIN_HALVED_TOKENS = 1024
 _MAX_CPU_TOKENS = 512
+_LAUNCH_BOUND_FLOPS = 4e12
+"""A GPU does so many for one layer in about the time that Python takes to launch that layer's kernels."""
 _WORTH_ACTIVATIONS = 3 * GIB // 2
 """Where optimizer state is in RAM, so much more of it goes there for the sake of larger micro-batches."""
 _WEIGHT_SYNC_BYTES = 4 * GIB
@@ -63,6 +65,11 @@ class PlanOptions:
     why_not_packed: str | None = None
     allow_graphs: bool = True
     adapter: bool = False
+    max_tokens: int = _MAX_GPU_TOKENS
+    """In a micro-batch on a GPU, unless one row has more."""
+
+    def for_graphs(self) -> "PlanOptions":
+        return replace(self, max_tokens=MAX_GRAPH_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -152,12 +159,27 @@ def plan(
     """The fastest plan that fits. `lengths` are those of the training rows, or of the packs, in tokens."""
     for sharded in options.sharding:
         result = _plan_layout(sharded, model, hardware, lengths, workloads, options)
+        if isinstance(result, TrainPlan) and _is_launch_bound(result, options):
+            smaller = _plan_layout(sharded, model, hardware, lengths, workloads, options.for_graphs())
+            return smaller if isinstance(smaller, TrainPlan) and _only_adds_graphs(smaller, result) else result
         if isinstance(result, TrainPlan):
             return result
     assert isinstance(result, DoesNotFit)
     if False in options.sharding and (chosen := _plan_optimizer_in_ram(model, hardware, lengths, workloads, options)):
         return chosen
     raise InputError(result.message)
+
+
+def _is_launch_bound(chosen: TrainPlan, options: PlanOptions) -> bool:
+    """Whether its micro-batches are too long for CUDA graphs, and yet too short to keep the GPU busy."""
+    tokens, model = chosen.step.max_tokens or 0, chosen.footprint
+    flops_per_token = (4 if options.adapter else 6) * model.engine_weights / 2 / model.layers
+    return tokens > MAX_GRAPH_TOKENS and tokens * flops_per_token < _LAUNCH_BOUND_FLOPS
+
+
+def _only_adds_graphs(smaller: TrainPlan, usual: TrainPlan) -> bool:
+    """Graphs keep their memory during a swap, which must not make that offload more."""
+    return smaller.cuda_graphs and smaller.offloaded_bytes <= usual.offloaded_bytes
 
 
 def _plan_optimizer_in_ram(
@@ -268,7 +290,7 @@ def _step_candidates(
     if why_not_packed is None:
         rows = math.ceil(batch_size / hardware.world_size)
         usual = rows * sizes.mean() + 2.5 * math.sqrt(rows) * sizes.std()
-        most = max(longest, min(usual, _MAX_GPU_TOKENS if hardware.gpu else _MAX_CPU_TOKENS))
+        most = max(longest, min(usual, options.max_tokens if hardware.gpu else _MAX_CPU_TOKENS))
         halved = [most / 2, *(most / parts for parts in (4, 8) if most / parts >= _MIN_HALVED_TOKENS)]
         for recompute, tokens in product(checkpointing, [max(longest, each) for each in (most, *halved, longest)]):
             max_tokens = math.ceil(tokens / GRAPH_LENGTH_MULTIPLE) * GRAPH_LENGTH_MULTIPLE

@@ -241,8 +241,10 @@ def plan_job(
     chosen = beside or chosen
     if not _may_stay_awake(settings, chosen):
         chosen = chosen.with_sleep()
-    elif rollouts:
-        chosen = plan_rollouts_beside_engine(chosen, hardware.gpu, workloads) or chosen
+    elif rollouts:  # An engine that stays awake is worth smaller micro-batches.
+        candidates = (chosen, plan(footprint, hardware, lengths, workloads, options.for_graphs()))
+        awake = (plan_rollouts_beside_engine(one, hardware.gpu, workloads) for one in candidates)
+        chosen = next(filter(None, awake), chosen)
     return TrainJob(
         inputs=inputs,
         info=info,

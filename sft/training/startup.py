@@ -12,8 +12,6 @@ from sft.training.plan import TrainPlan
 
 _LEAST_KV_CACHE_KEPT = 2 / 3
 _LEAST_COMPILED_LENGTH = 2048
-_SMALLER_MICRO_BATCH = 4096
-"""In tokens. It still keeps the GPU busy."""
 
 
 def count_steps(settings: Settings, rows_per_epoch: int) -> tuple[int, int]:
@@ -63,21 +61,11 @@ def plan_training_beside_engine(
 
 
 def plan_rollouts_beside_engine(plan: TrainPlan, gpu: Gpu | None, workloads: Sequence[Workload]) -> TrainPlan | None:
-    """The same for a run that swaps every few steps, where an engine that stays awake is worth smaller micro-batches.
-
-    Its KV cache need only hold the last workload, which is that of the rollouts.
-    """
+    """The same for a run that swaps every few steps. Its KV cache need only hold the last workload, the rollouts'."""
     if plan.swap is None:
         return None
-    model, step, rollouts = plan.footprint, plan.step, workloads[-1]
-    needed = rollouts.sequences * model.kv_cache.usual(rollouts.usual_length)
-    least = min(needed, _LEAST_KV_CACHE_KEPT * plan.swap.engine.kv_cache_bytes)
-    awake = _with_awake_engine(plan, gpu, workloads, least)
-    if awake or not rollouts.longest <= _SMALLER_MICRO_BATCH < (step.max_tokens or 0):
-        return awake
-    peak = model.packed_step_peak(_SMALLER_MICRO_BATCH, step.activation_checkpointing)
-    smaller = replace(plan, step=replace(step, max_tokens=_SMALLER_MICRO_BATCH, peak=peak))
-    return _with_awake_engine(smaller, gpu, workloads, least)
+    needed = workloads[-1].sequences * plan.footprint.kv_cache.usual(workloads[-1].usual_length)
+    return _with_awake_engine(plan, gpu, workloads, min(needed, _LEAST_KV_CACHE_KEPT * plan.swap.engine.kv_cache_bytes))
 
 
 def _with_awake_engine(

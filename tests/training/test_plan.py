@@ -248,5 +248,25 @@ def test_only_the_compensated_optimizer_can_keep_its_state_in_ram():
         plan(footprint("4b", "adamw_8bit"), Hardware(gpu(24)), LENGTHS, [GSM8K], PlanOptions(batch_size=4))
 
 
+@pytest.mark.parametrize(
+    ("name", "lengths", "options", "max_tokens", "cuda_graphs"),
+    [
+        ("4b lora", LENGTHS, {}, 4096, True),
+        ("4b qlora", LENGTHS, {}, 4096, True),
+        ("4b", LENGTHS, {}, 8192, False),
+        ("14b qlora", LENGTHS, {}, 8192, False),
+        ("4b lora", LENGTHS, {"allow_graphs": False}, 8192, False),
+        ("4b lora", LENGTHS, {"engine": "transformers"}, 8192, False),
+        ("4b lora", [200, 5000], {}, 8192, False),
+    ],
+)
+def test_a_long_step_is_split_for_graphs_if_it_would_wait_for_its_launches(
+    name, lengths, options, max_tokens, cuda_graphs
+):
+    options = PlanOptions(batch_size=32, adapter="lora" in name, **options)
+    chosen = plan(footprint(name), Hardware(Gpu(140 * GIB, 139 * GIB)), lengths, [GSM8K], options)
+    assert (chosen.step.max_tokens, chosen.cuda_graphs) == (max_tokens, cuda_graphs)
+
+
 def test_qlora_has_graphs_too():
     assert on_one("4b qlora", 79, adapter=True, allow_graphs=True).cuda_graphs

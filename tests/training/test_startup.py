@@ -72,16 +72,17 @@ def test_an_engine_that_has_room_beside_a_step_and_a_sync_stays_awake():
     assert plan.without_packing("of a test").swap.stay_awake is None
 
 
-@pytest.mark.parametrize(("gib", "max_tokens"), [(140, 8192), (80, 4096), (48, None)])
-def test_rollouts_take_smaller_micro_batches_if_the_engine_can_then_stay_awake(gib, max_tokens):
-    rollouts = Workload(longest=340, context=4096, sequences=257, usual_length=230)
-    card = replace(gpu(gib), total=max(gib, 80) * GIB)
-    usual = make_plan(footprint("4b"), Hardware(card), [200, 260], [GSM8K, rollouts], PlanOptions(batch_size=64))
-    plan = plan_rollouts_beside_engine(usual, card, [GSM8K, rollouts])
-    assert (plan and plan.step.max_tokens) == max_tokens
-    if plan:
-        assert plan.swap.stay_awake
-        assert plan.swap.engine.kv_cache_bytes >= 257 * 230 * 36 * 2 * 8 * 128 * 2
+@pytest.mark.parametrize(
+    ("gib", "max_tokens", "stays_awake"), [(140, 8192, True), (80, 8192, False), (80, 4096, True), (48, 4096, False)]
+)
+def test_the_engine_stays_awake_for_rollouts_if_its_cache_then_holds_them(gib, max_tokens, stays_awake):
+    workloads = [GSM8K, Workload(longest=340, context=4096, sequences=257, usual_length=230)]
+    card, options = replace(gpu(gib), total=max(gib, 80) * GIB), PlanOptions(batch_size=64, max_tokens=max_tokens)
+    plan = plan_rollouts_beside_engine(
+        make_plan(footprint("4b"), Hardware(card), [200, 260], workloads, options), card, workloads
+    )
+    assert bool(plan and plan.swap.stay_awake) == stays_awake
+    assert not plan or plan.swap.engine.kv_cache_bytes >= 257 * 230 * 36 * 2 * 8 * 128 * 2
 
 
 @pytest.mark.parametrize("changes", [{"gib": 48}, {"answer_tokens": MANY_TOKENS}, {"ram": 0}])

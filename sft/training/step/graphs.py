@@ -21,7 +21,7 @@ from sft.training.step.packed import PackedStep
 
 GRAPH_LENGTH_MULTIPLE = 128
 MAX_GRAPH_TOKENS = 4096
-"""Past this, the GPU is busy for longer than Python takes to launch the work."""
+"""Each length up to this takes time to capture."""
 
 
 @dataclass(frozen=True)
