@@ -36,7 +36,9 @@ def _make_engine(
     size = spec.size
     assert size, "a vLLM of our own needs a size"
     start_server = partial(VllmServer, launcher, stall_timeout=settings.stall_timeout)
-    flags = serve_flags(size, spec.dtype_name, remote_code=spec.trust_remote_code, user=settings.vllm)
+    flags = serve_flags(
+        size, spec.dtype_name, remote_code=spec.trust_remote_code, user=[*spec.model_flags, *settings.vllm]
+    )
     gpus = [spec.device.index or 0] if spec.device.type == "cuda" else []
     compiles = bool(gpus) and size.compiles and "--enforce-eager" not in flags
     server_spec = ServerSpec(shared_dir, flags, log_dir / "vllm.log", gpus, shares_compile_cache=compiles)

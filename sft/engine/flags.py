@@ -1,9 +1,12 @@
 """The flags that `vllm serve` is started with."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from transformers import PreTrainedConfig
 
 from sft.data.vision import PROCESSOR_FILES
 
@@ -81,6 +84,19 @@ def serve_flags(size: EngineSize, dtype: str, remote_code: bool, user: Sequence[
         flags.append("--trust-remote-code")
     # Periodic statistics in the log would be taken for progress.
     return [*flags, "--disable-uvicorn-access-log", "--disable-log-stats"]
+
+
+def rope_flags(config: PreTrainedConfig, size: EngineSize, user: Sequence[str]) -> tuple[str, ...]:
+    """vLLM keeps RoPE's angles for the model's whole context, and copies them to RAM and back at every sleep.
+
+    Where they do not depend on the context's length, it is told of a shorter one.
+    """
+    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    length = max(size.max_model_len, size.max_num_batched_tokens)  # It warms up on a whole batch of tokens.
+    is_shorter = length < getattr(config, "max_position_embeddings", 0)
+    if rope_type not in ("default", "llama3") or not is_shorter or any(re.match("--hf.overrides", w) for w in user):
+        return ()
+    return "--hf-overrides", json.dumps({"max_position_embeddings": length})
 
 
 def image_flags(model: Path) -> list[str]:

@@ -118,6 +118,8 @@ class EngineSpec:
     replica_gpus: tuple[tuple[int, ...], ...] = ()
     """For vLLM on dedicated GPUs, those of each replica. Empty if it is colocated with the trainer."""
     cold: bool = False
+    model_flags: tuple[str, ...] = ()
+    """For a vLLM of our own."""
 
     @property
     def dtype_name(self) -> str:

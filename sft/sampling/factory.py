@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from sft.data.chat.renderer import Renderer
 from sft.distributed.context import Distributed
 from sft.engine.factory import open_engine
-from sft.engine.flags import MANY_TOKENS
+from sft.engine.flags import MANY_TOKENS, rope_flags
 from sft.engine.gpus import choose_tp_size, first_gpus, replica_gpus, visible_gpus
 from sft.engine.launch.server import Launcher
 from sft.engine.transformers import TransformersEngine
@@ -129,7 +129,8 @@ def engine_spec(
         max_model_len=max(workload.longest for workload in workloads),
     )
     if swap:
-        return replace(spec, size=replace(swap.engine, compiles=compiles), cold=swap.mode == "cold")
+        flags = rope_flags(base.config, swap.engine, settings.vllm)
+        return replace(spec, size=replace(swap.engine, compiles=compiles), cold=swap.mode == "cold", model_flags=flags)
     if settings.engine_is_url:
         return spec
     gpus, count = check_replica_gpus(settings, model.config, local_world_size)
