@@ -86,7 +86,7 @@ def serve_flags(size: EngineSize, dtype: str, remote_code: bool, user: Sequence[
     return [*flags, "--disable-uvicorn-access-log", "--disable-log-stats"]
 
 
-def rope_flags(config: PreTrainedConfig, size: EngineSize, user: Sequence[str]) -> tuple[str, ...]:
+def rope_flags(config: PreTrainedConfig, size: EngineSize) -> tuple[str, ...]:
     """vLLM keeps RoPE's angles for the model's whole context, and copies them to RAM and back at every sleep.
 
     Where they do not depend on the context's length, it is told of a shorter one.
@@ -94,7 +94,7 @@ def rope_flags(config: PreTrainedConfig, size: EngineSize, user: Sequence[str]) 
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     length = max(size.max_model_len, size.max_num_batched_tokens)  # It warms up on a whole batch of tokens.
     is_shorter = length < getattr(config, "max_position_embeddings", 0)
-    if rope_type not in ("default", "llama3") or not is_shorter or any(re.match("--hf.overrides", w) for w in user):
+    if rope_type not in ("default", "llama3") or not is_shorter:
         return ()
     return "--hf-overrides", json.dumps({"max_position_embeddings": length})
 

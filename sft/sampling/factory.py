@@ -129,7 +129,7 @@ def engine_spec(
         max_model_len=max(workload.longest for workload in workloads),
     )
     if swap:
-        flags = rope_flags(base.config, swap.engine, settings.vllm)
+        flags = rope_flags(base.config, swap.engine)
         return replace(spec, size=replace(swap.engine, compiles=compiles), cold=swap.mode == "cold", model_flags=flags)
     if settings.engine_is_url:
         return spec

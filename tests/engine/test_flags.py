@@ -13,8 +13,7 @@ LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0
 
 @pytest.mark.parametrize("config", [Qwen3Config(**LONG), LlamaConfig(**LONG, rope_parameters=LLAMA3)])
 def test_vllm_keeps_ropes_angles_only_for_the_positions_that_it_can_reach(config):
-    assert rope_flags(config, SIZE, []) == ("--hf-overrides", '{"max_position_embeddings": 8192}')
-    assert rope_flags(config, SIZE, ["--hf_overrides={}"]) == ()
+    assert rope_flags(config, SIZE) == ("--hf-overrides", '{"max_position_embeddings": 8192}')
 
 
 @pytest.mark.parametrize(
@@ -29,4 +28,4 @@ def test_vllm_keeps_ropes_angles_only_for_the_positions_that_it_can_reach(config
     ids=["short", "yarn", "dynamic", "learned", "nested"],
 )
 def test_a_context_that_may_change_the_answers_is_left_as_it_is(config):
-    assert rope_flags(config, SIZE, []) == ()
+    assert rope_flags(config, SIZE) == ()
