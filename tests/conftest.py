@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -92,6 +93,17 @@ def fake_engine(mock_vllm, monkeypatch):
     from tests.support.fake_engine import FakeEngine, use_in_runs
 
     return use_in_runs(FakeEngine(), monkeypatch)
+
+
+@pytest.fixture
+def room_to_stay_awake(monkeypatch):
+    """Plan as for a GPU that has room for the engine beside a step."""
+    from sft.sampling.plan import StayAwake, plan_swap
+
+    def plan(*arguments):
+        return replace(plan_swap(*arguments), stay_awake=StayAwake(training_bytes=100, sync_bytes=10))
+
+    monkeypatch.setattr("sft.training.plan.plan_swap", plan)
 
 
 @pytest.fixture(scope="session")

@@ -142,6 +142,8 @@ class Engine(Protocol):
     """Whether it has ever become ready."""
     is_starting: bool = False
     """Whether a colocated one has been launched and not yet waited for. Until it sleeps, it takes GPU memory."""
+    is_awake: bool = False
+    """Whether a colocated one is ready, and holds its GPU memory."""
     launch_help: str | None = None
     """For an external server, how to start one that suits."""
 

@@ -166,6 +166,10 @@ class VllmEngine(Engine):
     def is_starting(self) -> bool:  # type: ignore[override]
         return self._state == "starting"
 
+    @property
+    def is_awake(self) -> bool:  # type: ignore[override]
+        return self._state == "awake"
+
     def poll_ready(self) -> bool:
         return not self.is_starting or all(self._run(lambda: self._live_server().poll_ready()))
 

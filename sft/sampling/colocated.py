@@ -43,8 +43,6 @@ class ColocatedSampler(Sampler):
         self.model, self.plan, self.has_answered = model, plan, False
         self._engine, self._write_config = engine, write_config
         self._offloader, self._get_optimizer, self._dist = offloader, get_optimizer, dist
-        self._is_awake = False
-        """Whether the last swap left the engine awake."""
 
     @property
     def has_started(self) -> bool:  # type: ignore[override]
@@ -53,7 +51,8 @@ class ColocatedSampler(Sampler):
     def poll_ready(self) -> bool:
         if not self._engine.poll_ready():
             return False
-        self._finish_start()
+        if self._engine.is_starting:
+            self._finish_start()
         return True
 
     def submit(self, requests: Sequence[Request], timer: Timer, background: bool = False) -> "Future[Samples]":
@@ -67,12 +66,11 @@ class ColocatedSampler(Sampler):
 
     def _swap(self, requests: Sequence[Request], timer: Timer) -> Samples:
         engine, offloader = self._engine, self._offloader
-        checksum = self._sync(timer) if self._is_awake and engine.is_running else self._wake_and_sync(timer)
+        checksum = self._sync(timer) if engine.is_awake else self._wake_and_sync(timer)
         completions = generate_all(engine, requests)
         timer.lap("generate")
         awake = self.plan.stay_awake
-        self._is_awake = awake is not None and not engine.cold and offloader.usable_bytes() >= awake.training_bytes
-        if not self._is_awake:
+        if awake is None or engine.cold or offloader.usable_bytes() < awake.training_bytes + awake.sync_bytes:
             engine.sleep()
             timer.lap("stop" if engine.cold else "sleep")
         offloader.reload()
@@ -123,7 +121,6 @@ class ColocatedSampler(Sampler):
 
     def _take_gpu_from_engine(self, error: BaseException) -> None:
         """An engine that only refused a request is healthy, and can sleep. Otherwise its state is unknown."""
-        self._is_awake = False
         if isinstance(error, RequestRefused):
             with suppress(EngineError):
                 return self._engine.sleep()

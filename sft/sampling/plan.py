@@ -172,7 +172,8 @@ def plan_beside_step(model: Footprint, workloads: Sequence[Workload], gpu: Gpu, 
     fit = plan_swap("park_nothing", model, workloads, gpu, training_peak, graph_bytes=staying)
     if isinstance(fit, DoesNotFit) or not fit.keeps_graphs:
         return None
-    return replace(fit, bucket_bytes=2 * BUCKET_BYTES, stay_awake=StayAwake(training_peak + _SLACK, sync_bytes))
+    bucket_bytes = BUCKET_BYTES * (1 if model.adapters else 2)  # Merged weights take memory of their own.
+    return replace(fit, bucket_bytes=bucket_bytes, stay_awake=StayAwake(training_peak, sync_bytes))
 
 
 def size_dedicated(

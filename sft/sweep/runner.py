@@ -58,10 +58,13 @@ class SharedEngineRunner:
         """Give the winner its test score and its best/."""
         _release_last_trial()
         needs_answers = job.test_suite and self._dist.broadcast(job.inputs.run.why_untested)
+        if not needs_answers:
+            self.close()  # The engine may be awake, in room that the winner's plan counts on.
         finish_best_step(job, self._engine_for(job) if needs_answers else None, self._dist)
 
     def close(self) -> None:
         self._stack.close()
+        self._group = None
 
     def _engine_for(self, job: TrainJob) -> Engine | None:
         if (group := self._group_of[job.inputs.run.path]) != self._group:

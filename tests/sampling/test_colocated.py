@@ -1,6 +1,8 @@
 """Whole runs through the swap."""
 
 import json
+import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,8 @@ from trl import SFTConfig
 import sft
 from sft.errors import EngineError
 from sft.sampling.offload import Offloader
-from sft.sampling.plan import StayAwake, plan_swap
+from sft.sampling.plan import plan_swap
+from sft.training.trainer import Trainer
 from tests.support import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -140,14 +143,6 @@ def test_with_less_room_than_planned_the_optimizer_leaves_first_and_nothing_chan
     assert tiny.evaluation(tight["output_dir"], 4)["checksum"] == tiny.evaluation(roomy["output_dir"], 4)["checksum"]
 
 
-@pytest.fixture
-def room_to_stay_awake(monkeypatch):
-    def plan(*arguments):
-        return replace(plan_swap(*arguments), stay_awake=StayAwake(training_bytes=100, sync_bytes=10))
-
-    monkeypatch.setattr("sft.training.plan.plan_swap", plan)
-
-
 def test_an_engine_that_stays_awake_answers_from_each_step_and_no_stale_prefix(
     job, steady_model, mock_vllm, room_to_stay_awake
 ):
@@ -171,10 +166,23 @@ def test_it_sleeps_if_told_to_or_if_the_plan_may_be_short(job, steady_model, fak
 def test_it_sleeps_whenever_it_leaves_the_trainer_less_than_planned(
     job, steady_model, fake_engine, room_to_stay_awake, monkeypatch
 ):
-    usable = iter([100, 99, 100])
+    usable = iter([110, 109, 110])
     monkeypatch.setattr(Offloader, "usable_bytes", lambda self: next(usable))
     job(model=steady_model, engine="process")
     assert fake_engine.calls == ["start", "sleep", *AWAKE, "sleep", *AWAKE, "stop"]
+
+
+def test_it_stays_awake_after_a_resumed_run_has_scored_step_0_late(
+    job, steady_model, fake_engine, room_to_stay_awake, monkeypatch
+):
+    recipe, step = {"model": steady_model, "engine": "process"}, Trainer.training_step
+    fake_engine.is_ready = lambda: False
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "training_step", lambda *given: os.kill(os.getpid(), signal.SIGINT) or step(*given))
+        job(**recipe)
+    fake_engine.calls.clear()
+    assert job(**recipe)["unscored"] == []
+    assert fake_engine.calls == ["start", "sleep", *AWAKE, "stop"]
 
 
 def test_an_engine_that_fails_while_awake_is_started_again(job, steady_model, fake_engine, room_to_stay_awake):

@@ -41,6 +41,10 @@ class FakeEngine(Engine):
             self._asleep = set()
             self.is_starting = self.is_ready is not None
 
+    @property
+    def is_awake(self):
+        return self.is_running and not self.is_starting and not self._asleep
+
     def poll_ready(self):
         return not self.is_starting or self.is_ready()
 

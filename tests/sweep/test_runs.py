@@ -131,6 +131,16 @@ def test_a_remote_engine_is_shared_too(sweep, job, fake_engine):
     assert same_run(sweep.folder / trials[0]["folder"], job(**trials[0]["settings"])["output_dir"])
 
 
+def test_an_engine_that_stayed_awake_leaves_its_room_to_the_next_trial_and_to_best(
+    sweep, steady_model, fake_engine, room_to_stay_awake, monkeypatch
+):
+    was_awake, load = [], train.load_model
+    monkeypatch.setattr(train, "load_model", lambda *a, **k: was_awake.append(fake_engine.is_awake) or load(*a, **k))
+    sweep(RATES, model=steady_model, lora=2, engine="process")
+    assert was_awake[1:] == [False, False]  # The first load is beside its start.
+    assert fake_engine.calls.count("kv_cache") == 2
+
+
 def test_each_kind_of_step_is_checked_once_and_the_weights_are_the_same(sweep, job, steady_model, monkeypatch):
     checks, check = [], factory.why_trial_fails
     monkeypatch.setattr(factory, "why_trial_fails", lambda *arguments: checks.append(1) or check(*arguments))

@@ -67,7 +67,7 @@ def test_an_engine_that_has_room_beside_a_step_and_a_sync_stays_awake():
     usual, plan = beside("4b", 80)
     awake, engine = plan.swap.stay_awake, plan.swap.engine
     assert usual.swap.stay_awake is None
-    assert plan.step.peak < awake.training_bytes
+    assert plan.step.peak == awake.training_bytes
     assert plan.step.peak + awake.sync_bytes + engine.gpu_memory_utilization * gpu(80).total < gpu(80).available
     assert plan.without_packing("of a test").swap.stay_awake is None
 
