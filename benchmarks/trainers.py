@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from datasets import Dataset
@@ -22,6 +23,7 @@ from sft.training.checkpoint import Checkpointer
 from sft.training.objectives import SftObjective
 from sft.training.optimizer import optimizer_for_trainer, reset_bitsandbytes_overrides
 from sft.training.plan import Hardware, PlanOptions, plan
+from sft.training.step.check import suits_long_graphs
 from sft.training.step.factory import make_packed_step
 from sft.training.trainer import Components, Trainer
 
@@ -55,6 +57,7 @@ def plan_step(model, lengths, rows, optimizer, graphs, gib):
     """On this GPU with no vLLM, or beside one on a card with `gib` free. The CUDA context takes 0.6 GiB of that."""
     footprint, gpu = Footprint.of(model, optimizer, 2), measure_gpu(torch.device("cuda"))
     options = PlanOptions(rows, "colocated" if gib else "remote", allow_graphs=graphs, adapter=has_adapter(model))
+    options = replace(options, suits_long_graphs=suits_long_graphs(model))
     hardware = Hardware(Gpu(gpu.total, int((gib - 0.6) * GIB)) if gib else gpu)
     return plan(footprint, hardware, lengths, [Workload(1024, 4096)], options)
 

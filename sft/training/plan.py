@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from sft.engine.flags import GRAPH_SIZES
 from sft.errors import InputError
 from sft.model.footprint import GIB, Footprint, Gpu
 from sft.sampling.plan import (
@@ -64,6 +65,8 @@ class PlanOptions:
     activation_checkpointing: bool | None = None
     why_not_packed: str | None = None
     allow_graphs: bool = True
+    suits_long_graphs: bool = False
+    """Whether the model's step is known not to wait for the GPU. That of others may turn out to, once it runs."""
     adapter: bool = False
     max_tokens: int = _MAX_GPU_TOKENS
     """In a micro-batch on a GPU, unless one row has more."""
@@ -159,9 +162,10 @@ def plan(
     """The fastest plan that fits. `lengths` are those of the training rows, or of the packs, in tokens."""
     for sharded in options.sharding:
         result = _plan_layout(sharded, model, hardware, lengths, workloads, options)
-        if isinstance(result, TrainPlan) and _is_launch_bound(result, options):
+        if isinstance(result, TrainPlan) and options.suits_long_graphs and _is_launch_bound(result, options):
             smaller = _plan_layout(sharded, model, hardware, lengths, workloads, options.for_graphs())
-            return smaller if isinstance(smaller, TrainPlan) and _only_adds_graphs(smaller, result) else result
+            if isinstance(smaller, TrainPlan) and smaller.cuda_graphs and _swaps_as_well(smaller, result, workloads):
+                return smaller
         if isinstance(result, TrainPlan):
             return result
     assert isinstance(result, DoesNotFit)
@@ -177,9 +181,13 @@ def _is_launch_bound(chosen: TrainPlan, options: PlanOptions) -> bool:
     return tokens > MAX_GRAPH_TOKENS and tokens * flops_per_token < _LAUNCH_BOUND_FLOPS
 
 
-def _only_adds_graphs(smaller: TrainPlan, usual: TrainPlan) -> bool:
-    """Graphs keep their memory during a swap, which must not make that offload more."""
-    return smaller.cuda_graphs and smaller.offloaded_bytes <= usual.offloaded_bytes
+def _swaps_as_well(graphed: TrainPlan, usual: TrainPlan, workloads: Sequence[Workload]) -> bool:
+    """Graphs keep their memory during a swap. That must not offload more, nor keep vLLM from its largest batch."""
+    if graphed.swap is None or usual.swap is None:
+        return True
+    per_sequence = usual.footprint.kv_cache.usual(max(workload.usual_length for workload in workloads))
+    enough = min(usual.swap.engine.kv_cache_bytes, max(GRAPH_SIZES) * per_sequence)
+    return graphed.offloaded_bytes <= usual.offloaded_bytes and graphed.swap.engine.kv_cache_bytes >= enough
 
 
 def _plan_optimizer_in_ram(

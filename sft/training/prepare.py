@@ -62,7 +62,7 @@ from sft.training.startup import (
     round_for_compile_cache,
     round_max_num_seqs,
 )
-from sft.training.step.check import why_not_packed
+from sft.training.step.check import suits_long_graphs, why_not_packed
 
 logger = logging.getLogger(__name__)
 
@@ -229,6 +229,7 @@ def plan_job(
         activation_checkpointing=fields.get("gradient_checkpointing"),
         why_not_packed=_why_not_packed(settings, model, training.has_images, max(lengths)),
         allow_graphs=not pack_length,
+        suits_long_graphs=suits_long_graphs(model),
         adapter=has_adapter(model),
     )
     answer_tokens = count_answer_tokens(settings, len(mix), workloads)
@@ -267,7 +268,7 @@ def plan_job(
 
 
 def _may_stay_awake(settings: Settings, chosen: TrainPlan) -> bool:
-    """Only the padding-free step recovers if it runs out of memory. The plan leaves out the logits of a set's loss."""
+    """TRL's step ends the run if its estimate is too low, and the plan leaves out the logits of a set's loss."""
     sets = [*settings_by_set(settings).values(), *settings_by_set(settings, test=True).values()]
     return settings.swap == "auto" and bool(chosen.step.max_tokens) and not any(one.with_loss for one in sets)
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
 from benchmarks.setting import QWEN3_4B, QWEN3_14B
 from sft.errors import InputError
@@ -16,6 +16,7 @@ from sft.model.new_adapter import add_adapter
 from sft.sampling.plan import Workload, plan_swap
 from sft.settings import RecipeSettings
 from sft.training.plan import Hardware, PlanOptions, plan
+from sft.training.step.check import suits_long_graphs
 from tests.support.published import on_meta, published_config
 
 GSM8K = Workload(longest=900, context=4096, sequences=1319, usual_length=336)
@@ -257,15 +258,38 @@ def test_only_the_compensated_optimizer_can_keep_its_state_in_ram():
         ("14b qlora", LENGTHS, {}, 8192, False),
         ("4b lora", LENGTHS, {"allow_graphs": False}, 8192, False),
         ("4b lora", LENGTHS, {"engine": "transformers"}, 8192, False),
+        ("4b lora", LENGTHS, {"suits_long_graphs": False}, 8192, False),
         ("4b lora", [200, 5000], {}, 8192, False),
     ],
 )
 def test_a_long_step_is_split_for_graphs_if_it_would_wait_for_its_launches(
     name, lengths, options, max_tokens, cuda_graphs
 ):
-    options = PlanOptions(batch_size=32, adapter="lora" in name, **options)
+    options = PlanOptions(batch_size=32, adapter="lora" in name, **{"suits_long_graphs": True} | options)
     chosen = plan(footprint(name), Hardware(Gpu(140 * GIB, 139 * GIB)), lengths, [GSM8K], options)
     assert (chosen.step.max_tokens, chosen.cuda_graphs) == (max_tokens, cuda_graphs)
+
+
+@pytest.mark.parametrize(("gib", "cuda_graphs"), [(80, True), (70, False)])
+def test_it_is_not_split_if_the_graphs_would_take_kv_cache_that_vllm_needs(gib, cuda_graphs):
+    options = PlanOptions(batch_size=32, adapter=True, suits_long_graphs=True)
+    assert plan(footprint("4b lora"), Hardware(gpu(gib)), LENGTHS, [GSM8K], options).cuda_graphs == cuda_graphs
+
+
+@pytest.mark.parametrize(
+    ("config", "suits"),
+    [
+        ({"model_type": "qwen3"}, True),
+        ({"model_type": "gemma3_text"}, True),
+        ({"model_type": "gemma2"}, False),
+        ({"model_type": "gemma4_text"}, False),
+        ({"model_type": "mixtral"}, False),
+        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, False),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)
+def test_only_dense_models_with_flash_attention_are_sure_to_suit_long_graphs(config, suits):
+    assert suits_long_graphs(on_meta(AutoConfig.for_model(**config, num_hidden_layers=2))) == suits
 
 
 def test_qlora_has_graphs_too():

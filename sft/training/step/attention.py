@@ -13,6 +13,7 @@ ATTENTION = "sft_packed"
 """transformers knows no mask function by this name, so it builds no masks."""
 _MIN_CUDNN_TOKENS = 16_384
 """From this length on, cuDNN's faster attention repays the plan that it builds for each length."""
+MAX_FLASH_HEAD_DIM = 256
 _MAX_MASKED_TOKENS = 2048
 """Up to this length, one mask over all sequences costs less than a call for each, and a CUDA graph can capture it."""
 _MAX_SHORT_TOKENS = 2048
@@ -61,7 +62,7 @@ AttentionInterface.register(ATTENTION, packed_attention)
 def _suits_flash(query: Tensor, value: Tensor) -> bool:
     if not value.is_cuda or value.dtype != torch.bfloat16:
         return False
-    return not (query.shape[-1] > 256 or query.shape[-1] % 8 or query.shape[-1] != value.shape[-1])
+    return not (query.shape[-1] > MAX_FLASH_HEAD_DIM or query.shape[-1] % 8 or query.shape[-1] != value.shape[-1])
 
 
 def _suits_cudnn(query: Tensor, max_seqlen: int) -> bool:

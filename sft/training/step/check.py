@@ -20,6 +20,7 @@ from sft.model.forward import without_cudnn
 from sft.model.kv_cache import is_recurrent, layer_types
 from sft.model.lora import Model, has_adapter, is_adapted, unwrap_peft
 from sft.training.objectives import Example
+from sft.training.step.attention import MAX_FLASH_HEAD_DIM
 from sft.training.step.decoder import text_decoder
 from sft.training.step.loss import router_loss
 from sft.training.step.micro_batch import pack
@@ -74,6 +75,15 @@ def why_not_packed(model: Model, trainer_fields: Mapping[str, Any], longest_row:
     if trainer_fields.get("loss_type", "nll") not in ("nll", "chunked_nll"):
         changed.append("loss_type")
     return f"--trainer sets {changed[0]}" if changed else None
+
+
+def suits_long_graphs(model: Model) -> bool:
+    """Whether it has only dense layers whose attention FlashAttention takes. `model` may be on the meta device."""
+    base = unwrap_peft(model)
+    config, decoder = base.config.get_text_config(), text_decoder(base)
+    head_dim = max(getattr(module, "head_dim", 0) for module in decoder.modules())
+    has_only_matrices = all(parameter.ndim <= 2 for parameter in decoder.parameters())  # No experts or convolutions.
+    return has_only_matrices and head_dim <= MAX_FLASH_HEAD_DIM and not getattr(config, "attn_logit_softcapping", None)
 
 
 def why_trial_fails(step: PackedStep, tokens: Sequence[int]) -> str | None:
