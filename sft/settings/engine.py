@@ -119,7 +119,7 @@ class EngineSettings(VllmSettings, Group):
 
     swap: Annotated[Literal["auto"] | SwapMode, Flag(affects_result=False)] = "auto"
     """What to offload to CPU memory while vLLM has the GPU: `park_nothing`, `park_optimizer`, `park_all`, or `cold`,
-    which also restarts vLLM for each evaluation. `auto` offloads as little as possible."""
+    which also restarts vLLM for each evaluation. `auto` offloads as little as possible, and may keep vLLM awake."""
 
     engine_gpus: Annotated[NonNegativeInt, Flag(affects_result=False)] = 0
     """Dedicated GPUs for vLLM, after those of --gpus. Nothing is then offloaded. Default: colocate."""
