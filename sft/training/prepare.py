@@ -220,6 +220,7 @@ def plan_job(
         check_replica_gpus(settings, info.config, dist.local_world_size)
     obstacle = _why_not_sharded(settings, optimizer, answers and launcher is None, training.has_images)
     saved_shards = dist.broadcast(lambda: len(saved_optimizer_files(settings)))
+    not_packed = _why_not_packed(settings, model, training.has_images, max(lengths))
     options = PlanOptions(
         batch_size=settings.sequences_per_step,
         engine=engine,
@@ -227,9 +228,9 @@ def plan_job(
         sharding=_sharding_choices(settings, hardware.world_size, saved_shards, obstacle),
         tensor_parallel_sizes=tensor_parallel_sizes(settings, info.config, dist) if engine == "colocated" else (1,),
         activation_checkpointing=fields.get("gradient_checkpointing"),
-        why_not_packed=_why_not_packed(settings, model, training.has_images, max(lengths)),
+        why_not_packed=not_packed,
         allow_graphs=not pack_length,
-        suits_long_graphs=suits_long_graphs(model),
+        suits_long_graphs=not_packed is None and suits_long_graphs(model),
         adapter=has_adapter(model),
     )
     answer_tokens = count_answer_tokens(settings, len(mix), workloads)

@@ -134,6 +134,7 @@ def test_a_remote_engine_is_shared_too(sweep, job, fake_engine):
 def test_an_engine_that_stayed_awake_leaves_its_room_to_the_next_trial_and_to_best(
     sweep, steady_model, fake_engine, room_to_stay_awake, monkeypatch
 ):
+    monkeypatch.setattr("sft.sweep.disk.MAX_MERGED_BYTES", 0)  # So that only the winner gets best/.
     was_awake, load = [], train.load_model
     monkeypatch.setattr(train, "load_model", lambda *a, **k: was_awake.append(fake_engine.is_awake) or load(*a, **k))
     sweep(RATES, model=steady_model, lora=2, engine="process")

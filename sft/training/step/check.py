@@ -81,7 +81,7 @@ def suits_long_graphs(model: Model) -> bool:
     """Whether it has only dense layers whose attention FlashAttention takes. `model` may be on the meta device."""
     base = unwrap_peft(model)
     config, decoder = base.config.get_text_config(), text_decoder(base)
-    head_dim = max(getattr(module, "head_dim", 0) for module in decoder.modules())
+    head_dim = max(getattr(module, "head_dim", None) or 0 for module in decoder.modules())
     has_only_matrices = all(parameter.ndim <= 2 for parameter in decoder.parameters())  # No experts or convolutions.
     return has_only_matrices and head_dim <= MAX_FLASH_HEAD_DIM and not getattr(config, "attn_logit_softcapping", None)
 
