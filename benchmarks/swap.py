@@ -85,7 +85,7 @@ def summary(laps):
     return {
         "median_s": round(statistics.median(totals), 3),
         "range_s": [round(min(totals), 3), round(max(totals), 3)],
-        "phases_s": {phase: round(statistics.median(lap[phase] for lap in laps), 3) for phase in laps[0]},
+        "phases_s": {phase: round(statistics.median(lap.get(phase, 0) for lap in laps), 3) for phase in laps[0]},
     }
 
 
