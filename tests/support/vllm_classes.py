@@ -61,6 +61,8 @@ moe.select_unquantized_moe_backend = _triton_experts
 moe_config_module.current_platform = _LikeCuda()  # It would refuse Nemotron-H's experts, which have no gate.
 transformers_backend.support_torch_compile = lambda **_: lambda cls: cls  # It would change transformers' own class.
 torch.accelerator.empty_cache = lambda: None
+# On a CPU that has these, vLLM would keep a hybrid's state in float32 where a GPU has it in bf16.
+torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
 
 
 @contextmanager
