@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sft.distributed.sharding import to_local
+from sft.model.footprint import measure_gpu
 from sft.model.lora import Model
 from sft.sampling.fixed_memory import ALIGNMENT, FixedMemory, FixedModel
 from sft.sampling.host_memory import PinnedPool, pinned_empty
@@ -57,10 +58,8 @@ class Offloader:
 
     def usable_bytes(self) -> float:
         """What the trainer holds of the GPU, and what it could still take."""
-        if self._device.type != "cuda":
-            return math.inf
-        fixed = self._fixed.mapped_bytes if self._fixed else 0
-        return self.free_bytes() + torch.cuda.memory_reserved(self._device) + fixed
+        gpu, fixed = measure_gpu(self._device), self._fixed.mapped_bytes if self._fixed else 0
+        return gpu.available + fixed if gpu else math.inf
 
     def offload(self, mode: SwapMode, model: Model, optimizer: Any, keep_adapters: bool = False) -> None:
         """Start copying what `mode` offloads. It stays usable until `free_gpu`, and after that through `read`."""

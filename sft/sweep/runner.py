@@ -72,7 +72,7 @@ class SharedEngineRunner:
             opened = open_job_engine(job, self._workspace.shared_dir, self._workspace.logs, self._dist)
             self._engine, self._group = self._stack.enter_context(opened), group
             self._baselines = BaselineCache() if self._dist.world_size == 1 else None
-        elif self._engine and job.plan.swap and not self._engine.is_starting:
+        elif self._engine and job.plan.swap and self._engine.is_awake:
             try:
                 self._engine.sleep()  # The last trial may have left it awake, in room that this one counts on.
             except EngineError:

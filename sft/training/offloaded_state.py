@@ -19,7 +19,7 @@ _IN_RAM = ("mean", "root", "errors")
 
 
 class StateBuffers:
-    """For one step. They take the room that its activations have left."""
+    """For one batch of weights. They take the room that the step's activations have left."""
 
     def __init__(self, copies_in: torch.cuda.Stream, copies_out: torch.cuda.Stream) -> None:
         self._in, self._out, self._kernels = copies_in, copies_out, torch.cuda.current_stream()

@@ -162,12 +162,13 @@ def plan(
     """The fastest plan that fits. `lengths` are those of the training rows, or of the packs, in tokens."""
     for sharded in options.sharding:
         result = _plan_layout(sharded, model, hardware, lengths, workloads, options)
-        if isinstance(result, TrainPlan) and options.suits_long_graphs and _is_launch_bound(result, options):
+        if isinstance(result, DoesNotFit):
+            continue
+        if options.suits_long_graphs and _is_launch_bound(result, options):
             smaller = _plan_layout(sharded, model, hardware, lengths, workloads, options.for_graphs())
             if isinstance(smaller, TrainPlan) and smaller.cuda_graphs and _swaps_as_well(smaller, result, workloads):
                 return smaller
-        if isinstance(result, TrainPlan):
-            return result
+        return result
     assert isinstance(result, DoesNotFit)
     if False in options.sharding and (chosen := _plan_optimizer_in_ram(model, hardware, lengths, workloads, options)):
         return chosen

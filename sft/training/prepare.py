@@ -243,10 +243,12 @@ def plan_job(
     chosen = beside or chosen
     if not _may_stay_awake(settings, chosen):
         chosen = chosen.with_sleep()
-    elif rollouts:  # An engine that stays awake is worth smaller micro-batches.
-        candidates = (chosen, plan(footprint, hardware, lengths, workloads, options.for_graphs()))
-        awake = (plan_rollouts_beside_engine(one, hardware.gpu, workloads) for one in candidates)
-        chosen = next(filter(None, awake), chosen)
+    elif rollouts:
+        awake = plan_rollouts_beside_engine(chosen, hardware.gpu, workloads)
+        if awake is None:  # An engine that stays awake is worth smaller micro-batches.
+            smaller = plan(footprint, hardware, lengths, workloads, options.for_graphs())
+            awake = plan_rollouts_beside_engine(smaller, hardware.gpu, workloads)
+        chosen = awake or chosen
     return TrainJob(
         inputs=inputs,
         info=info,
