@@ -1,5 +1,6 @@
 """The command line: arguments in, one command run, an exit status out."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -23,9 +24,13 @@ from sft.settings.catalog import COMMANDS
 from sft.settings.help import command_help, overview
 from sft.settings.slurm import JOBS
 
+_YOUNG_COLLECTIONS_PER_FULL = 1000
+"""With Python's 10, full garbage collections take a fifth of the time that importing torch and TRL does."""
+
 
 def main(work: Callable[[Sequence[str]], int] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, raise_terminated)
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL)
     sys.exit(run(sys.argv[1:], work))
 
 

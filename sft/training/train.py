@@ -49,7 +49,7 @@ from sft.training.rollouts.generation import RolloutGenerator
 from sft.training.rollouts.objectives import make_objective
 from sft.training.rollouts.schedule import RolloutSchedule
 from sft.training.step import TrainStep, TrlStep
-from sft.training.step.factory import CannotPack, make_packed_step
+from sft.training.step.factory import CannotPack, make_packed_step, start_compile_workers
 from sft.training.step.padded import PaddedStep
 from sft.training.trainer import Components, Trainer
 
@@ -135,6 +135,8 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
     # Merging an adapter can untie the embeddings, which the engine must know when it starts.
     if engine and not engine.cold and not job.info.adapter and (plan.swap or dist.is_main):
         engine.start(partial(save_config_and_tokenizer, job.meta_model, job.eval_suite.renderer))
+    if plan.step.max_tokens and torch.cuda.is_available():
+        start_compile_workers()
     pinned = PinnedPool(plan.pinned_bytes if torch.cuda.is_available() else 0)
     goes_ahead = job.trains_while_engine_starts and engine is not None and engine.is_starting
     copy_bytes = plan.footprint.gradients + PINNED_PADDING if goes_ahead and torch.cuda.is_available() else 0
