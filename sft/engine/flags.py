@@ -14,6 +14,8 @@ MODEL_NAME = "sft"
 WORKER_EXTENSION = "sft_inside.worker.Extension"
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 """vLLM's own list has 51 batch sizes, and it captures two CUDA graphs for each as it starts."""
+_LARGE_GRAPH_SIZES = (640, 768, 896, 1024, 1280, 1536)
+"""Without torch.compile, even batches as large as these wait for their kernel launches."""
 MANY_TOKENS = 20_000_000
 """From this many in all of an engine's prompts and answers, the speed of its answers counts more than its start."""
 BATCHED_TOKENS = 16_384
@@ -54,8 +56,10 @@ def serve_flags(size: EngineSize, dtype: str, remote_code: bool, user: Sequence[
     user_sets_graphs = any("cudagraph" in word or word == "--enforce-eager" for word in user)
     user_sets_compilation = any(re.match(r"-cc|-O|--compilation.config|--optimization.level", word) for word in user)
     if size.gpu_memory_utilization and not size.enforce_eager and not user_sets_graphs:
-        flags += ["--cudagraph-capture-sizes", *map(str, GRAPH_SIZES)]
-        if not size.compiles and not user_sets_compilation:
+        if size.compiles or user_sets_compilation:
+            flags += ["--cudagraph-capture-sizes", *map(str, GRAPH_SIZES)]
+        else:
+            flags += ["--cudagraph-capture-sizes", *map(str, _decode_graph_sizes(size.max_num_seqs))]
             flags += ["-cc.mode=none", "-cc.cudagraph_mode=FULL_DECODE_ONLY"]
     flags += [
         *("--max-num-seqs", str(size.max_num_seqs)),
@@ -84,6 +88,11 @@ def serve_flags(size: EngineSize, dtype: str, remote_code: bool, user: Sequence[
         flags.append("--trust-remote-code")
     # Periodic statistics in the log would be taken for progress.
     return [*flags, "--disable-uvicorn-access-log", "--disable-log-stats"]
+
+
+def _decode_graph_sizes(max_num_seqs: int) -> list[int]:
+    """vLLM drops any size above `max_num_seqs`, which would leave its fullest batches without a graph."""
+    return sorted({min(size, max_num_seqs) for size in (*GRAPH_SIZES, *_LARGE_GRAPH_SIZES)})
 
 
 def rope_flags(config: PreTrainedConfig, size: EngineSize) -> tuple[str, ...]:

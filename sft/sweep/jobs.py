@@ -108,7 +108,7 @@ def _engine_key(job: TrainJob) -> tuple[object, ...]:
     """What the engine starts from and with, apart from the sizes that only make it faster."""
     settings, swap = job.inputs.settings, job.plan.swap
     model = settings.model_dump(mode="json", include={*ModelSettings.model_fields, "add_tokens"})
-    files = json.dumps(model, sort_keys=True), bool(tied_copies(job.meta_model))
+    files = json.dumps(model, sort_keys=True), bool(tied_copies(job.meta_model)), job.engine_skips_tokenizer
     if swap is None:
         return files, tuple(job.workloads)
     size = replace(swap.engine, kv_cache_bytes=0, max_num_seqs=0, gpu_memory_utilization=None)

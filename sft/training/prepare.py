@@ -112,6 +112,16 @@ class TrainJob:
         """None where Trainer's own sampler gives each file its share."""
         return MixSampler(self.mix) if self.mix.is_weighted and not self.mix.repeats_first_epoch else None
 
+    @property
+    def engine_skips_tokenizer(self) -> bool:
+        """With a tokenizer, vLLM decodes each token that has a log-probability, which takes longer than sampling it."""
+        config = self.info.config
+        if not self.rollouts or config.get_text_config() is not config:  # A vision model's processor needs one.
+            return False
+        sets = [*self.eval_suite.sets, *(self.test_suite.sets if self.test_suite else ())]
+        params = [self.rollouts.params, *(one.params for one in sets if one.params)]
+        return not any(one.stop or one.structured_outputs for one in params)
+
     def describe_mix(self) -> list[str]:
         """Nothing for a single file."""
         settings, epochs = self.inputs.settings, self.inputs.settings.epochs

@@ -4,7 +4,9 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,7 @@ from sft.sampling.factory import engine_spec, make_sampler
 from sft.sampling.fixed_memory import move_to_fixed_memory
 from sft.sampling.host_memory import PinnedPool
 from sft.sampling.offload import Offloader
+from sft.sampling.sampler import completed
 from sft.training.base_model import keep_base_model
 from sft.training.checkpoint import Checkpointer
 from sft.training.divergence import RowLocator
@@ -70,6 +73,7 @@ def open_job_engine(job: TrainJob, shared_dir: Path, log_dir: Path, dist: Distri
             job.meta_model, job.dtype, settings, job.workloads, swap, dist.local_world_size, job.answer_tokens
         )
     )
+    spec = replace(spec, skips_tokenizer=job.engine_skips_tokenizer)
     with open_engine(spec, settings, job.launcher, shared_dir, log_dir, dist) as engine:
         yield engine
 
@@ -142,16 +146,19 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
     copy_bytes = plan.footprint.gradients + PINNED_PADDING if goes_ahead and torch.cuda.is_available() else 0
     copy_pool = PinnedPool(copy_bytes) if goes_ahead else None
 
+    optimizer_kernels = _compile_optimizer_kernels(job)
+
     def put_engine_to_sleep() -> None:
         if engine and plan.swap:
+            optimizer_kernels.result()
             pinned.wait()  # Pinning takes a little GPU memory, which vLLM would count as it falls asleep.
             if not goes_ahead:
                 engine.sleep()
 
-    if job.optimizer == COMPENSATED:
-        from sft.training.compensated import compile_kernels
+    def build(trainer: Trainer) -> Components:
+        optimizer_kernels.result()
+        return _build_components(job, engine, baselines, pinned, copy_pool, dist, trainer)
 
-        compile_kernels(torch.float32 if settings.lora else job.dtype)
     if settings.qlora and not plan.loads_beside_engine:  # Its weights go straight to the GPU.
         put_engine_to_sleep()
     logger.info("Loading the model.")
@@ -169,13 +176,25 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
         eval_dataset=job.training.dataset.take(1),  # Trainer insists on one. It is never used.
         processing_class=job.info.tokenizer,
         optimizer_cls_and_kwargs=optimizer_for_trainer(job.optimizer, job.args, plan.optimizer_in_ram),
-        build=partial(_build_components, job, engine, baselines, pinned, copy_pool, dist),
+        build=build,
         dist=dist,
         sharded=plan.sharded,
     )
     set_adapter_base(trainer.model, base.name, base.commit)
     put_engine_to_sleep()
     return trainer
+
+
+def _compile_optimizer_kernels(job: TrainJob) -> "Future[None]":
+    """In the background, while the model loads."""
+    if job.optimizer != COMPENSATED:
+        return completed(None)
+    from sft.training.compensated import compile_kernels
+
+    thread = ThreadPoolExecutor(1, "optimizer-kernels", torch.cuda.set_device, (torch.cuda.current_device(),))
+    compiled = thread.submit(compile_kernels, torch.float32 if job.inputs.settings.lora else job.dtype)
+    thread.shutdown(wait=False)
+    return compiled
 
 
 def _build_components(

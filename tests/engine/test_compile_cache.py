@@ -84,6 +84,14 @@ def test_vllm_compiles_only_for_many_answers_or_if_asked(answer_tokens, user, co
     assert ("-cc.mode=none" not in serve_flags(spec.size, "float32", False, user)) == compiles
 
 
+@pytest.mark.parametrize(("max_num_seqs", "largest"), [(1, 1), (257, 257), (512, 512), (1319, 1319), (2048, 1536)])
+def test_without_compiling_the_fullest_batch_has_a_cuda_graph(max_num_seqs, largest):
+    flags = serve_flags(replace(SIZE, max_num_seqs=max_num_seqs, compiles=False), "float32", False, [])
+    sizes = list(map(int, flags[flags.index("--cudagraph-capture-sizes") + 1 : flags.index("-cc.mode=none")]))
+    assert sizes == sorted(set(sizes))
+    assert (sizes[0], sizes[-1]) == (1, largest)
+
+
 @pytest.mark.gpu
 def test_a_run_in_another_folder_loads_what_the_first_compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))

@@ -76,6 +76,13 @@ def test_vllm_gives_the_trainers_log_probabilities(rl, either_vllm):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("flags", "skips"), [({}, True), ({"stop": ["x"]}, False), ({"choices": ["a", "b"]}, False)])
+def test_vllm_has_a_tokenizer_only_if_a_request_needs_one(rl, mock_vllm, flags, skips):
+    assert rl(engine="process", max_steps=1, **flags).has_best()
+    assert [("--skip-tokenizer-init" in start["argv"]) for start in mock_vllm.journal("start")] == [skips]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{"beta": 0.1}, {"objective": "rejection"}, {"lora": 4, "beta": 0.1}], ids=str)
 def test_a_reward_that_fails_stops_the_run_which_resumes_to_the_weights_of_an_unbroken_one(rl, tmp_path, flags):
     flags = flags | {"max_steps": 9, "eval_steps": 2, "steps_per_generation": 3}

@@ -228,6 +228,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": {"message": "the request is too long"}}, 400)
         if body["model"] not in engine.flags.served_model_name:
             return self.reply({"error": {"message": f"The model `{body['model']}` does not exist."}}, 404)
+        if getattr(engine.flags, "skip_tokenizer_init", False) and {"stop", "structured_outputs"} & body.keys():
+            return self.reply({"error": {"message": "That requires a tokenizer.", "code": 400}}, 400)
         is_probe = len(prompts) == 1
         while not is_probe and (FOLDER / "held").exists():
             time.sleep(0.01)
@@ -292,6 +294,7 @@ if __name__ == "__main__":
     parser.add_argument("--hf-overrides", type=json.loads, default={})
     parser.add_argument("--max-model-len", type=int, required=True)
     parser.add_argument("--trust-request-chat-template", action="store_true")
+    parser.add_argument("--skip-tokenizer-init", action="store_true")
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     flags, _ = parser.parse_known_args()
     flags.served_model_name = flags.served_model_name or flags.model
