@@ -91,8 +91,8 @@ def serve_flags(size: EngineSize, dtype: str, remote_code: bool, user: Sequence[
 
 
 def _decode_graph_sizes(max_num_seqs: int) -> list[int]:
-    """vLLM drops any size above `max_num_seqs`, which would leave its fullest batches without a graph."""
-    return sorted({min(size, max_num_seqs) for size in (*GRAPH_SIZES, *_LARGE_GRAPH_SIZES)})
+    """vLLM drops any size above `max_num_seqs`, so that is a size too, unless it is larger than them all."""
+    return sorted({*GRAPH_SIZES, *(min(size, max_num_seqs) for size in _LARGE_GRAPH_SIZES)})
 
 
 def rope_flags(config: PreTrainedConfig, size: EngineSize) -> tuple[str, ...]:

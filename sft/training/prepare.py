@@ -118,6 +118,8 @@ class TrainJob:
         config = self.info.config
         if not self.rollouts or config.get_text_config() is not config:  # A vision model's processor needs one.
             return False
+        if any("reasoning" in word or "tokenizer" in word for word in self.inputs.settings.vllm):
+            return False
         sets = [*self.eval_suite.sets, *(self.test_suite.sets if self.test_suite else ())]
         params = [self.rollouts.params, *(one.params for one in sets if one.params)]
         return not any(one.stop or one.structured_outputs for one in params)

@@ -139,7 +139,7 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
     # Merging an adapter can untie the embeddings, which the engine must know when it starts.
     if engine and not engine.cold and not job.info.adapter and (plan.swap or dist.is_main):
         engine.start(partial(save_config_and_tokenizer, job.meta_model, job.eval_suite.renderer))
-    if plan.step.max_tokens and torch.cuda.is_available():
+    if plan.step.max_tokens and job.dtype == torch.bfloat16 and torch.cuda.is_available():
         start_compile_workers()
     pinned = PinnedPool(plan.pinned_bytes if torch.cuda.is_available() else 0)
     goes_ahead = job.trains_while_engine_starts and engine is not None and engine.is_starting

@@ -89,7 +89,8 @@ def test_without_compiling_the_fullest_batch_has_a_cuda_graph(max_num_seqs, larg
     flags = serve_flags(replace(SIZE, max_num_seqs=max_num_seqs, compiles=False), "float32", False, [])
     sizes = list(map(int, flags[flags.index("--cudagraph-capture-sizes") + 1 : flags.index("-cc.mode=none")]))
     assert sizes == sorted(set(sizes))
-    assert (sizes[0], sizes[-1]) == (1, largest)
+    assert max(size for size in sizes if size <= max_num_seqs) == largest
+    assert {1, 256, 512} <= set(sizes)  # The user's --max-num-seqs may be higher than the plan's.
 
 
 @pytest.mark.gpu

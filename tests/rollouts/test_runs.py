@@ -76,10 +76,10 @@ def test_vllm_gives_the_trainers_log_probabilities(rl, either_vllm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "skips"), [({}, True), ({"stop": ["x"]}, False), ({"choices": ["a", "b"]}, False)])
-def test_vllm_has_a_tokenizer_only_if_a_request_needs_one(rl, mock_vllm, flags, skips):
+@pytest.mark.parametrize("flags", [{}, {"stop": ["x"]}, {"choices": ["a", "b"]}, {"vllm": "--reasoning-parser qwen3"}])
+def test_vllm_has_a_tokenizer_only_if_a_flag_needs_one(rl, mock_vllm, flags):
     assert rl(engine="process", max_steps=1, **flags).has_best()
-    assert [("--skip-tokenizer-init" in start["argv"]) for start in mock_vllm.journal("start")] == [skips]
+    assert [("--skip-tokenizer-init" in start["argv"]) for start in mock_vllm.journal("start")] == [not flags]
 
 
 @pytest.mark.slow
