@@ -39,8 +39,6 @@ def _make_engine(
     flags = serve_flags(
         size, spec.dtype_name, remote_code=spec.trust_remote_code, user=[*spec.model_flags, *settings.vllm]
     )
-    if spec.skips_tokenizer:
-        flags.append("--skip-tokenizer-init")
     gpus = [spec.device.index or 0] if spec.device.type == "cuda" else []
     compiles = bool(gpus) and size.compiles and "--enforce-eager" not in flags
     server_spec = ServerSpec(shared_dir, flags, log_dir / "vllm.log", gpus, shares_compile_cache=compiles)

@@ -120,8 +120,6 @@ class EngineSpec:
     cold: bool = False
     model_flags: tuple[str, ...] = ()
     """For a vLLM of our own."""
-    skips_tokenizer: bool = False
-    """For a vLLM of our own, which then takes no stop string, constraint or image."""
 
     @property
     def dtype_name(self) -> str:

@@ -73,7 +73,8 @@ def open_job_engine(job: TrainJob, shared_dir: Path, log_dir: Path, dist: Distri
             job.meta_model, job.dtype, settings, job.workloads, swap, dist.local_world_size, job.answer_tokens
         )
     )
-    spec = replace(spec, skips_tokenizer=job.engine_skips_tokenizer)
+    if job.engine_skips_tokenizer:
+        spec = replace(spec, model_flags=(*spec.model_flags, "--skip-tokenizer-init"))
     with open_engine(spec, settings, job.launcher, shared_dir, log_dir, dist) as engine:
         yield engine
 
