@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from sft.model.load import nf4_config
 from sft.training.step.graphs import CudaGraphStep
@@ -14,8 +15,8 @@ from tests.support.steps import SFT, by_step, by_trl, distance, rows, stock_trai
 BATCHES = [rows([9, 120, 2, 40]), rows([200, 100, 150], seed=1)]
 
 
-def adapted(model, **options):
-    options |= {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+def adapted(model, rank=4, **options):
+    options |= {"r": rank, "lora_alpha": 1.5 * rank, "target_modules": "all-linear", "init_lora_weights": False}
     return get_peft_model(model, LoraConfig(**options))
 
 
@@ -39,20 +40,21 @@ def test_each_kind_of_adapter_gets_pefts_gradients_also_after_it_has_changed(tmp
         trainer.optimizer.step()
 
 
-def test_a_layer_compiles_as_one_graph_that_all_layers_and_lengths_share(tmp_path, monkeypatch):
+def test_a_layer_compiles_as_one_graph_that_all_layers_lengths_and_ranks_share(tmp_path, monkeypatch):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     counter = CompileCounterWithBackend("aot_eager")
-    trainer = stock_trainer(adapted(with_biases()), tmp_path, BATCHES[0])
-    step = PackedStep(trainer.model, SFT.loss, 256)
-    layers = step.decoder._decoder.layers
-    forward = torch.compile(type(layers[0].mlp).forward, backend=counter, dynamic=True, fullgraph=True)
-    for layer in layers:
-        monkeypatch.setattr(layer.mlp, "forward", lambda inputs, mlp=layer.mlp: forward(mlp, inputs))
-    with torch._dynamo.config.patch(specialize_float=True):
-        for batch in BATCHES:
-            expected = by_trl(trainer, batch)
-            torch.testing.assert_close(by_step(step, trainer.model, batch), expected, atol=1e-4, rtol=1e-3)
+    forward = torch.compile(Qwen2MLP.forward, backend=counter, dynamic=True, fullgraph=True)
+    for rank in (4, 10):
+        trainer = stock_trainer(adapted(with_biases(), rank), tmp_path, BATCHES[0])
+        step = PackedStep(trainer.model, SFT.loss, 256)
+        layers = step.decoder._decoder.layers
+        for layer in layers:
+            monkeypatch.setattr(layer.mlp, "forward", lambda inputs, mlp=layer.mlp: forward(mlp, inputs))
+        with torch._dynamo.config.patch(specialize_float=True):
+            for batch in BATCHES:
+                expected = by_trl(trainer, batch)
+                torch.testing.assert_close(by_step(step, trainer.model, batch), expected, atol=1e-4, rtol=1e-3)
     assert len(layers) > 1 and counter.frame_count == 1
 
 
