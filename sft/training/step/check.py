@@ -82,8 +82,12 @@ def suits_long_graphs(model: Model) -> bool:
     base = unwrap_peft(model)
     config, decoder = base.config.get_text_config(), text_decoder(base)
     head_dim = max(getattr(module, "head_dim", None) or 0 for module in decoder.modules())
-    has_only_matrices = all(parameter.ndim <= 2 for parameter in decoder.parameters())  # No experts or convolutions.
-    return has_only_matrices and head_dim <= MAX_FLASH_HEAD_DIM and not getattr(config, "attn_logit_softcapping", None)
+    return is_dense(model) and head_dim <= MAX_FLASH_HEAD_DIM and not getattr(config, "attn_logit_softcapping", None)
+
+
+def is_dense(model: Model) -> bool:
+    """Whether it has no experts or convolutions."""
+    return all(parameter.ndim <= 2 for parameter in text_decoder(unwrap_peft(model)).parameters())
 
 
 def why_trial_fails(step: PackedStep, tokens: Sequence[int]) -> str | None:

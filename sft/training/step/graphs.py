@@ -16,6 +16,7 @@ import torch
 from sft.sampling.fixed_memory import FixedModel
 from sft.training.objectives import Example
 from sft.training.step import Batch, TrainStep
+from sft.training.step.check import is_dense
 from sft.training.step.micro_batch import MicroBatch, pack
 from sft.training.step.packed import PackedStep
 
@@ -48,10 +49,11 @@ class CudaGraphStep(TrainStep):
         batches = [_blank(length, self._max_sequences, self._max_seqlen).to(step.model.device) for length in lengths]
         step.decoder.start_gradients(self._gradients)
         # A capture allows nothing to be compiled or tuned, and no library to set itself up for a stream.
+        # A dense model has no kernel that is tuned for each length.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             hidden = _run_decoder(step, batches[0])
-            for batch in batches[1:]:
+            for batch in batches[-1:] if is_dense(step.model) else batches[1:]:
                 _run_decoder(step, batch)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # Otherwise the next tensor could keep a large block of those passes allocated.
