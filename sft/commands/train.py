@@ -12,6 +12,7 @@ from sft.log import log_to_stderr
 from sft.run.ending import log_ending
 from sft.run.folder import RunFolder
 from sft.run.summary import RunSummary, print_summary
+from sft.runtime import frozen_heap
 from sft.scoring.scorer import ScoreFunction
 from sft.settings import Settings
 from sft.training.inputs import load_inputs, own_run, policy_for
@@ -72,7 +73,7 @@ def train_rank(
 
         if job := prepare_job(inputs, dist):
             job = replace(job, launcher=use_preloaded(job.launcher))
-            with own_run(job.inputs, disk_needed(job), dist):
+            with own_run(job.inputs, disk_needed(job), dist), frozen_heap():
                 if dist.is_main:
                     check_before_training(job, dist.local_world_size)
                 with open_job_engine(job, inputs.run.shared_dir, inputs.run.logs, dist) as engine:

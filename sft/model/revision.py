@@ -74,5 +74,9 @@ def split_revision(revision: str | None) -> tuple[str | None, str | None, str]:
 
 
 def _sha256(path: Path) -> str:
+    """In large blocks, because each waits for the GIL while another thread tokenizes."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 24):
+            digest.update(block)
+    return digest.hexdigest()

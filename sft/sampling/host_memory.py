@@ -2,7 +2,6 @@
 
 import logging
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from sft.runtime import run_in_background
 from sft.sampling.fixed_memory import ALIGNMENT
 
 logger = logging.getLogger(__name__)
@@ -55,9 +55,7 @@ class PinnedPool:
 
     def __init__(self, size: int = 0) -> None:
         self._size, self._used = size, 0
-        thread = ThreadPoolExecutor(1, "pinning")
-        self._block = thread.submit(pinned_empty, size) if size else None
-        thread.shutdown(wait=False)
+        self._block = run_in_background("pinning", lambda: pinned_empty(size)) if size else None
 
     def wait(self) -> None:
         if self._block:

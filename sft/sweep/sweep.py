@@ -1,9 +1,8 @@
 """A whole sweep: plan every trial, train those that are new, and finish the winner."""
 
-import gc
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from sft.distributed.context import Distributed
@@ -12,6 +11,7 @@ from sft.engine.launch.preload import UsePreloaded
 from sft.errors import OutOfMemory
 from sft.run.inherit import policy_of
 from sft.run.rescore import rescore_run
+from sft.runtime import frozen_heap
 from sft.sweep.disk import check_sweep_disk, trim
 from sft.sweep.folder import (
     FAILURES,
@@ -41,7 +41,7 @@ def run_sweep(
     groups = group_by_engine([replace(job, launcher=use_preloaded(job.launcher)) for job in plan_trials(inputs, dist)])
     jobs = {job.inputs.run.path.name: job for group in groups for job in group}
     runner = RanksRunner() if trials[0].settings.gpus > 1 else SharedEngineRunner(groups, folder.workspace, dist)
-    with chown_to_user(folder.path), folder.workspace.lock(), closing(runner), _frozen_heap():
+    with chown_to_user(folder.path), folder.workspace.lock(), closing(runner), frozen_heap():
         due = {trial.name for trial in trials if needs_training(trial)}
         queue = [job for name, job in jobs.items() if name in due]
         logger.info("%d of %d trials are still to be trained.", len(queue), len(trials))
@@ -68,17 +68,6 @@ def run_sweep(
         summary = SweepSummary(folder, trials)
         summary.write_comparison()
     return summary
-
-
-@contextmanager
-def _frozen_heap() -> Iterator[None]:
-    """Each trial ends with a full garbage collection, which need not go through all that imports and plans made."""
-    gc.collect()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _update_earlier_trial(job: TrainJob) -> None:

@@ -6,6 +6,7 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ from sft.model.new_adapter import check_qlora_has_no_experts
 from sft.model.prompting import renderer_for
 from sft.run.rescore import warn_of_changed_scorer
 from sft.run.resume import is_complete
+from sft.runtime import run_in_background
 from sft.sampling.factory import check_replica_gpus
 from sft.sampling.host_memory import spare_ram
 from sft.sampling.plan import Workload
@@ -151,7 +153,13 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
     settings = inputs.settings
     info = load_model_info(settings, dist.broadcast(lambda: pinned_revisions(inputs.run).model))
     info = info.with_tokens(settings.add_tokens)
-    inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": info.revision}))
+    revision = run_in_background("model-hash", lambda: info.revision)
+    launcher = cache(partial(choose_eval_launcher, settings))
+    rendered = cache(partial(render_for_training, inputs, info, dist))
+    if dist.world_size == 1 and not inputs.run.read_record():  # The revision has nothing to differ from.
+        launcher()
+        rendered()
+    inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": revision.result()}))
     _check_ranks_agree(inputs, dist)
     dist.broadcast(inputs.check_same_run)
     if dist.broadcast(lambda: is_complete(inputs.run)):
@@ -159,8 +167,7 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
         if dist.is_main:
             warn_of_changed_scorer(inputs.run, inputs.scorer)
         return None
-    launcher = choose_eval_launcher(settings)
-    return plan_job(inputs, info, render_for_training(inputs, info, dist), launcher, dist)
+    return plan_job(inputs, info, launcher=launcher(), rendered=rendered(), dist=dist)
 
 
 def render_for_training(inputs: RunInputs, info: ModelInfo, dist: Distributed) -> RenderedSplits:

@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,6 @@ from sft.evaluation.deferred import DeferredSteps
 from sft.evaluation.schedule import EvalSchedule
 from sft.library_output import hide_library_bars
 from sft.log import file_logger, log_to_file
-from sft.model.footprint import COMPENSATED
 from sft.model.load import load_model, make_trainable
 from sft.model.lora import has_adapter, set_adapter_base
 from sft.model.save import save_config_and_tokenizer
@@ -37,11 +36,11 @@ from sft.sampling.factory import engine_spec, make_sampler
 from sft.sampling.fixed_memory import move_to_fixed_memory
 from sft.sampling.host_memory import PinnedPool
 from sft.sampling.offload import Offloader
-from sft.sampling.sampler import completed
 from sft.training.base_model import keep_base_model
 from sft.training.checkpoint import Checkpointer
 from sft.training.divergence import RowLocator
 from sft.training.inputs import policy_for
+from sft.training.kernels import start_compiling
 from sft.training.objectives import DatasetRow, Objective, SftObjective
 from sft.training.optimizer import optimizer_for_trainer, reset_bitsandbytes_overrides
 from sft.training.overview import describe_run
@@ -52,7 +51,7 @@ from sft.training.rollouts.generation import RolloutGenerator
 from sft.training.rollouts.objectives import make_objective
 from sft.training.rollouts.schedule import RolloutSchedule
 from sft.training.step import TrainStep, TrlStep
-from sft.training.step.factory import CannotPack, make_packed_step, start_compile_workers
+from sft.training.step.factory import CannotPack, make_packed_step
 from sft.training.step.padded import PaddedStep
 from sft.training.trainer import Components, Trainer
 
@@ -140,24 +139,21 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
     # Merging an adapter can untie the embeddings, which the engine must know when it starts.
     if engine and not engine.cold and not job.info.adapter and (plan.swap or dist.is_main):
         engine.start(partial(save_config_and_tokenizer, job.meta_model, job.eval_suite.renderer))
-    if plan.step.max_tokens and job.dtype == torch.bfloat16 and torch.cuda.is_available():
-        start_compile_workers()
+    kernels = start_compiling(job)
     pinned = PinnedPool(plan.pinned_bytes if torch.cuda.is_available() else 0)
     goes_ahead = job.trains_while_engine_starts and engine is not None and engine.is_starting
     copy_bytes = plan.footprint.gradients + PINNED_PADDING if goes_ahead and torch.cuda.is_available() else 0
     copy_pool = PinnedPool(copy_bytes) if goes_ahead else None
 
-    optimizer_kernels = _compile_optimizer_kernels(job)
-
     def put_engine_to_sleep() -> None:
         if engine and plan.swap:
-            optimizer_kernels.result()
+            futures.wait(kernels)
             pinned.wait()  # Pinning takes a little GPU memory, which vLLM would count as it falls asleep.
             if not goes_ahead:
                 engine.sleep()
 
     def build(trainer: Trainer) -> Components:
-        optimizer_kernels.result()
+        futures.wait(kernels)
         return _build_components(job, engine, baselines, pinned, copy_pool, dist, trainer)
 
     if settings.qlora and not plan.loads_beside_engine:  # Its weights go straight to the GPU.
@@ -184,18 +180,6 @@ def _build_trainer(job: TrainJob, engine: Engine | None, dist: Distributed, base
     set_adapter_base(trainer.model, base.name, base.commit)
     put_engine_to_sleep()
     return trainer
-
-
-def _compile_optimizer_kernels(job: TrainJob) -> "Future[None]":
-    """In the background, while the model loads."""
-    if job.optimizer != COMPENSATED:
-        return completed(None)
-    from sft.training.compensated import compile_kernels
-
-    thread = ThreadPoolExecutor(1, "optimizer-kernels", torch.cuda.set_device, (torch.cuda.current_device(),))
-    compiled = thread.submit(compile_kernels, torch.float32 if job.inputs.settings.lora else job.dtype)
-    thread.shutdown(wait=False)
-    return compiled
 
 
 def _build_components(

@@ -4,6 +4,7 @@ vLLM loads its plugins between its imports and the parsing of its command line, 
 As a script, `preload_plugin.py VLLM --uds SOCKET`, this runs vLLM with a placeholder for the flags.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -25,6 +26,7 @@ _INSPECTION_TIMEOUT = 120
 def wait_for_flags() -> None:
     if PLACEHOLDER not in sys.argv:  # vLLM's other processes load the plugins too.
         return
+    gc.freeze()  # The engine is a fork of this process, and each of its garbage collections would copy all pages.
     model, *flags = _take_request()
     sys.argv[sys.argv.index(PLACEHOLDER)] = model
     sys.argv += flags

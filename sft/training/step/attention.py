@@ -1,13 +1,16 @@
 """Causal attention within each sequence of a packed micro-batch, as an attention function for transformers."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
 from sft.model.forward import without_cudnn
+from sft.model.kv_cache import attention_shape, has_attention, layer_types
 
 ATTENTION = "sft_packed"
 """transformers knows no mask function by this name, so it builds no masks."""
@@ -57,6 +60,24 @@ def packed_attention(
 
 
 AttentionInterface.register(ATTENTION, packed_attention)
+
+
+def kernel_warm_ups(config: PreTrainedConfig) -> list[Callable[[], object]]:
+    """Calls that compile the Triton kernels for the model's first attention layer, if it takes any."""
+    index = next((index for index, kind in enumerate(layer_types(config)) if has_attention(kind)), None)
+    if index is None:
+        return []
+    heads, key_heads, head_dim = attention_shape(config.per_layer_config[index])
+    query, key = (torch.zeros(1, count, head_dim, dtype=torch.bfloat16, device="cuda") for count in (heads, key_heads))
+    if not _is_short(query, 1):
+        return []
+    from sft.training.step import short_attention
+
+    logsumexp, cu_seqlens = torch.zeros(heads, 1, device="cuda"), torch.arange(2, dtype=torch.int32, device="cuda")
+    return [
+        partial(short_attention.forward, query, key, key, cu_seqlens, 1.0, None),
+        partial(short_attention.backward, query, query, key, key, query, logsumexp, cu_seqlens, 1.0, None),
+    ]
 
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:

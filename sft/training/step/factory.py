@@ -24,13 +24,6 @@ class CannotPack(Exception):
     """The padding-free step does not work for this model. The message completes "because"."""
 
 
-def start_compile_workers() -> None:
-    """Inductor would start them at the first compilation, and compile kernels one by one until they are up."""
-    from torch._inductor.async_compile import maybe_warm_pool
-
-    maybe_warm_pool()
-
-
 def make_packed_step(
     model: Model,
     loss: Loss,
