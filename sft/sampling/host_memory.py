@@ -1,6 +1,7 @@
 """How much RAM this process may take, and pinned RAM, which the GPU copies to and from at the bus's full speed."""
 
 import logging
+import mmap
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -42,7 +43,10 @@ def pinned_empty(size: int) -> torch.Tensor:
     if size > 0.8 * spare_ram():
         logger.warning("RAM is short, so it is not pinned and swaps take longer.")
         return torch.empty(size, dtype=torch.uint8)
-    host = torch.zeros(size, dtype=torch.uint8)  # Touching the pages on all cores makes locking them quick.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # Huge pages are locked and freed in half the time, where the kernel has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    host = torch.frombuffer(pages, dtype=torch.uint8).zero_()  # Touching them on all cores makes locking them quick.
     runtime: Any = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), size, 0))
     storage = host.untyped_storage()
