@@ -49,6 +49,13 @@ def staged(path: Path) -> Iterator[Path]:
         _delete(partial)
 
 
+def flush_so_far(folder: Path) -> None:
+    """For files that other threads are still writing, and may rename."""
+    for path in list(folder.iterdir()):
+        with suppress(FileNotFoundError):
+            _fsync(path)
+
+
 def new_file_mode(folder: Path) -> int:
     """The mode that a file made in `folder` gets. Reading the umask means changing it, for every thread."""
     probe = folder / f"{PARTIAL}{uuid4().hex}"

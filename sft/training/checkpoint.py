@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -28,6 +29,9 @@ from sft.run.checkpoints import optimizer_files
 from sft.run.folder import RunFolder
 from sft.run.selection import BestCheckpointPolicy
 from sft.sampling.host_memory import PinnedPool
+
+_SECONDS_BETWEEN_FLUSHES = 1
+"""Linux would leave the disk idle until gigabytes of the files are waiting in RAM."""
 
 
 class Checkpointer:
@@ -192,7 +196,11 @@ class CheckpointWriter:
                         write(folder)
                     return
                 with ThreadPoolExecutor(thread_name_prefix="checkpoint-files") as threads:
-                    list(threads.map(lambda write: write(folder), writes))
+                    running = [threads.submit(write, folder) for write in writes]
+                    while futures.wait(running, _SECONDS_BETWEEN_FLUSHES).not_done:
+                        files.flush_so_far(folder)
+                for ended in running:
+                    ended.result()
 
         self.then(finish)
 

@@ -1,3 +1,4 @@
+import errno
 import threading
 
 import pytest
@@ -32,3 +33,21 @@ def test_a_failed_save_is_raised_leaves_nothing_and_stops_the_jobs_after_it(tmp_
     with pytest.raises(FileNotFoundError):
         writer.close()
     assert (list(tmp_path.iterdir()), ran) == ([], [])
+
+
+def test_files_are_flushed_while_they_are_written_and_a_failure_of_that_fails_the_save(tmp_path, monkeypatch):
+    writer, flushed = CheckpointWriter(background=True), threading.Event()
+
+    def fail_once(descriptor):
+        if not flushed.is_set():
+            flushed.set()
+            raise OSError(errno.EIO, "Linux reports this only once")
+
+    monkeypatch.setattr("sft.training.checkpoint._SECONDS_BETWEEN_FLUSHES", 0.01)
+    monkeypatch.setattr("os.fsync", fail_once)
+    with writer.writing(tmp_path / "checkpoint-1") as folder:
+        folder.mkdir()
+        writer.later(lambda folder: (folder / "state.pt").touch() or flushed.wait(20) or pytest.fail("not flushed"))
+    with pytest.raises(OSError, match="only once"):
+        writer.close()
+    assert list(tmp_path.iterdir()) == []
