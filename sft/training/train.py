@@ -110,7 +110,7 @@ def finish_best_step(job: TrainJob, engine: Engine | None, dist: Distributed) ->
         if dist.is_main:
             stack.enter_context(run.lock())
             stack.enter_context(log_to_file(run.logs / "train.log"))
-        trainer = build_trainer(job, engine, dist)
+        trainer = build_trainer(job.without_packing("no step is taken"), engine, dist)  # So none is compiled.
         schedule = trainer.components.schedule
         with schedule.running():
             schedule.score_test_set(loaded_step=None)
