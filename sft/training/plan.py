@@ -68,6 +68,8 @@ class PlanOptions:
     suits_long_graphs: bool = False
     """Whether the model's step is known not to wait for the GPU. That of others may turn out to, once it runs."""
     adapter: bool = False
+    random_batches: bool = True
+    """Whether a step's lengths are a random draw from those given. Rollouts are shorter, and a sampler may sort."""
     max_tokens: int = _MAX_GPU_TOKENS
     """In a micro-batch on a GPU, unless one row has more."""
 
@@ -84,6 +86,8 @@ class StepPlan:
     max_tokens: int | None = None
     """In one packed micro-batch. None for padded micro-batches."""
     why_not_packed: str | None = None
+    least_usual_tokens: int = 0
+    """Few micro-batches are shorter."""
 
     def __str__(self) -> str:
         recomputed = ", with activation checkpointing" if self.activation_checkpointing else ""
@@ -298,12 +302,15 @@ def _step_candidates(
     checkpointing = (False, True) if options.activation_checkpointing is None else (options.activation_checkpointing,)
     if why_not_packed is None:
         rows = math.ceil(batch_size / hardware.world_size)
-        usual = rows * sizes.mean() + 2.5 * math.sqrt(rows) * sizes.std()
+        mean, spread = rows * sizes.mean(), 2.5 * math.sqrt(rows) * sizes.std()
+        usual = mean + spread
         most = max(longest, min(usual, options.max_tokens if hardware.gpu else _MAX_CPU_TOKENS))
         halved = [most / 2, *(most / parts for parts in (4, 8) if most / parts >= _MIN_HALVED_TOKENS)]
         for recompute, tokens in product(checkpointing, [max(longest, each) for each in (most, *halved, longest)]):
             max_tokens = math.ceil(tokens / GRAPH_LENGTH_MULTIPLE) * GRAPH_LENGTH_MULTIPLE
-            yield StepPlan(batch_size, model.packed_step_peak(max_tokens, recompute), recompute, max_tokens)
+            peak = model.packed_step_peak(max_tokens, recompute)
+            least = max(0, int(mean - spread)) if options.random_batches and usual <= max_tokens else 0
+            yield StepPlan(batch_size, peak, recompute, max_tokens, least_usual_tokens=least)
         return
     divisors = [rows for rows in range(batch_size, 0, -1) if batch_size % rows == 0]
     for recompute, rows in product(checkpointing, divisors):

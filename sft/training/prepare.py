@@ -251,6 +251,7 @@ def plan_job(
         allow_graphs=not pack_length,
         suits_long_graphs=not_packed is None and suits_long_graphs(model),
         adapter=has_adapter(model),
+        random_batches=not (rollouts or orders_rows_itself(fields)),
     )
     answer_tokens = count_answer_tokens(settings, len(mix), workloads)
     if compiles := answer_tokens >= MANY_TOKENS and not settings.engine_is_url:

@@ -55,7 +55,7 @@ def gpu(gib):
 
 
 def on_one(name, gib, lengths=LENGTHS, workloads=(GSM8K,), ram=0, **options):
-    options = PlanOptions(batch_size=4, **{"allow_graphs": False} | options)
+    options = PlanOptions(**{"batch_size": 4, "allow_graphs": False} | options)
     return plan(footprint(name), Hardware(gpu(gib), ram_per_snapshot=ram), lengths, workloads, options)
 
 
@@ -191,6 +191,14 @@ def test_graphs_need_room_for_a_weight_sync_beside_them(engine, gib, graphs):
 def test_a_checkpoint_is_saved_in_the_background_if_ram_holds_a_copy(ram, adapter, background):
     chosen = on_one("4b", 79, ram=ram * GIB, adapter=adapter)
     assert (chosen.saves_in_background, chosen.pinned_bytes > 0) == (background, background)
+
+
+def test_only_random_batches_that_fit_one_micro_batch_have_a_least_usual_length():
+    def least(**options):
+        return on_one("4b", 79, lengths=(90, 110), **options).step.least_usual_tokens
+
+    assert least(batch_size=16) == 1600 - 2.5 * 4 * 10
+    assert least(batch_size=16, random_batches=False) == least(batch_size=128) == 0
 
 
 def test_the_engine_is_sized_for_the_largest_of_its_workloads():

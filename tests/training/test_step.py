@@ -1,5 +1,7 @@
 """Every `TrainStep` gives the loss and gradients of stock TRL."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +11,8 @@ from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 
 from sft.training.objectives import Example, Loss
 from sft.training.step import TrlStep
-from sft.training.step.graphs import CudaGraphStep
+from sft.training.step.graphs import CudaGraphStep, graph_inputs
+from sft.training.step.loss import ChunkedHead
 from sft.training.step.micro_batch import pack
 from sft.training.step.packed import PackedStep
 from tests.support import tiny
@@ -77,6 +80,37 @@ def test_fused_kernels_and_graphs_are_as_close_to_fp32_as_trl_in_bf16(tmp_path, 
             assert distance(by_step(step, model, batch), wanted) < allowed
 
 
+def test_lengths_that_are_seldom_needed_get_few_graphs():
+    assert list(map(len, graph_inputs(1792, 1440, 32, 120))) == [1792, 1664, 1536, 1024, 512, 256, 128]
+    assert list(map(len, graph_inputs(640, 0, 32, 120))) == [640, 512, 384, 256, 128]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=8), st.integers(3, 16), st.integers(0, 2200))
+def test_every_micro_batch_fits_a_graph_and_its_padding_carries_no_loss(lengths, multiples, least_usual):
+    max_tokens, sequences = 128 * multiples, [Example([7] * length, [1.0] * length) for length in lengths]
+    graphs = {len(one): one for one in graph_inputs(max_tokens, least_usual, len(lengths), max(lengths))}
+    parts = pack(sequences, 1, max_tokens, graphs.keys())
+    for part in parts:
+        graph = graphs[len(part)]
+        assert (part.position_ids == 0).sum() == part.max_sequences <= graph.max_sequences
+        assert part.position_ids.max() < graph.max_seqlen
+        assert torch.equal(part.attention_mask, part.input_ids == 7) and not part.weights[~part.attention_mask].any()
+    assert sum(part.weights.sum() for part in parts) == sum(lengths) - len(lengths)
+
+
+def test_a_last_chunk_of_one_token_is_not_compiled_again(monkeypatch):
+    from torch._dynamo.testing import CompileCounter
+
+    counter, model = CompileCounter(), steady()
+    compile_and_count = partial(torch.compile, dynamic=True, backend=counter)
+    monkeypatch.setattr("sft.training.step.loss.compile_for_any_length", compile_and_count)
+    monkeypatch.setattr("sft.training.step.loss.LOGITS_CHUNK", 4)
+    hidden, targets = torch.randn(5, model.config.hidden_size), torch.arange(5)
+    compiled, eager = (ChunkedHead(model, SFT.loss, compiles).logprobs(hidden, targets) for compiles in (True, False))
+    assert torch.equal(compiled, eager) and counter.frame_count == 1
+
+
 @pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
 def test_packs_give_trls_loss_and_gradients(tmp_path, strategy):
     batch = rows([9, 20, 2, 40, 31, 17, 60])
@@ -109,7 +143,7 @@ def test_a_batch_that_runs_out_of_memory_is_split_and_then_recomputed(tmp_path, 
 @given(st.lists(st.integers(2, 32), min_size=1, max_size=9), st.sampled_from([1, 8]))
 def test_micro_batches_keep_to_their_limit_and_no_target_crosses_a_row(lengths, multiple):
     batch = rows(lengths)
-    parts = pack(SFT.examples(batch, 0), 1, 32, multiple)
+    parts = pack(SFT.examples(batch, 0), 1, 32, range(0, 33, multiple))
     assert all(len(part) <= 32 and len(part) % multiple == 0 for part in parts)
     assert all((part.position_ids == 0).sum() == part.max_sequences for part in parts)
     tokens, positions, targets, weights = (torch.cat([part.tensors()[at] for part in parts]) for at in range(4))

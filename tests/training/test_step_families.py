@@ -113,7 +113,7 @@ def test_the_routers_loss_counts_and_leaves_padding_out(tmp_path):
     model, step, (loss, gradients) = trainer.model, packed(trainer), by_trl(trainer, BATCHES[0])
     assert by_step(PackedStep(model, SFT.loss, 256), model, BATCHES[0])[0] < loss - 1
     examples = SFT.examples(BATCHES[0], 0)
-    (padded,) = pack(examples, sum(example.num_targets for example in examples), 256, multiple=128)
+    (padded,) = pack(examples, sum(example.num_targets for example in examples), 256, [512])
     step.decoder.start_gradients()
     assert step.run(padded).item() == pytest.approx(loss, rel=1e-5)
     torch.testing.assert_close({name: p.grad for name, p in model.named_parameters()}, gradients, atol=1e-4, rtol=1e-3)

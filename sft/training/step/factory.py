@@ -55,7 +55,7 @@ def make_packed_step(
     if not plan.cuda_graphs:
         return step
     if can_capture(step):
-        return CudaGraphStep(step, plan.step.micro_batch_size, longest_row)
+        return CudaGraphStep(step, plan.step.micro_batch_size, longest_row, plan.step.least_usual_tokens)
     logger.info("The step is not replayed as CUDA graphs after all, because it waits for the GPU.")
     return step
 

@@ -4,11 +4,13 @@ Each length has a graph for the decoder's forward pass and one for its backward 
 uncaptured, on only the tokens that carry loss.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from sft.sampling.fixed_memory import FixedModel
 from sft.training.objectives import Example
 from sft.training.step import Batch, TrainStep
 from sft.training.step.check import is_dense
-from sft.training.step.micro_batch import MicroBatch, pack
+from sft.training.step.micro_batch import MAX_PADDING_LENGTH, MicroBatch, pack
 from sft.training.step.packed import PackedStep
 
 GRAPH_LENGTH_MULTIPLE = 128
@@ -38,15 +40,13 @@ class CudaGraphStep(TrainStep):
 
     fixed_memory: FixedModel
 
-    def __init__(self, step: PackedStep, batch_size: int, longest_row: int) -> None:
+    def __init__(self, step: PackedStep, batch_size: int, longest_row: int, least_usual_tokens: int = 0) -> None:
         self._step = step
         self.fixed_memory = FixedModel(step.model, step.decoder.trained)
         self._gradients = self.fixed_memory.gradients.tensors()
-        # The padding is one more sequence.
-        self._max_sequences, self._max_seqlen = batch_size + 1, max(longest_row, GRAPH_LENGTH_MULTIPLE)
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        lengths = range(step.max_tokens, 0, -GRAPH_LENGTH_MULTIPLE)
-        batches = [_blank(length, self._max_sequences, self._max_seqlen).to(step.model.device) for length in lengths]
+        inputs = graph_inputs(step.max_tokens, least_usual_tokens, batch_size, longest_row)
+        batches = [batch.to(step.model.device) for batch in inputs]
         step.decoder.start_gradients(self._gradients)
         # A capture allows nothing to be compiled or tuned, and no library to set itself up for a stream.
         # A dense model has no kernel that is tuned for each length.
@@ -70,7 +70,7 @@ class CudaGraphStep(TrainStep):
         """`batch` is a whole optimizer step's, so the gradients start from zero."""
         self._step.decoder.start_gradients(self._gradients)
         total = torch.zeros((), device=self._step.model.device)
-        for micro_batch in pack(batch["sequences"], int(num_targets), self._step.max_tokens, GRAPH_LENGTH_MULTIPLE):
+        for micro_batch in pack(batch["sequences"], int(num_targets), self._step.max_tokens, self._graphs.keys()):
             graphs, hidden = self._graphs[len(micro_batch)], self._hidden[: len(micro_batch)]
             inputs = graphs.inputs
             fits = micro_batch.max_sequences <= inputs.max_sequences and micro_batch.max_seqlen <= inputs.max_seqlen
@@ -99,6 +99,17 @@ class CudaGraphStep(TrainStep):
             with capturing(backward_graph), decoder:
                 router_loss = backward(static)
         return _Graphs(inputs, forward_graph, backward_graph, router_loss)
+
+
+def graph_inputs(max_tokens: int, least_usual_tokens: int, batch_size: int, longest_row: int) -> list[MicroBatch]:
+    """One for each graph, from the longest. Of the lengths that are seldom needed, only powers of two get one."""
+    multiples = range(max_tokens, 0, -GRAPH_LENGTH_MULTIPLE)
+    lengths = [n for n in multiples if n >= min(least_usual_tokens, max_tokens) or n.bit_count() == 1]
+    max_seqlen = max(longest_row, MAX_PADDING_LENGTH)
+    return [
+        _blank(length, batch_size + math.ceil((length - shorter) / MAX_PADDING_LENGTH), max_seqlen)
+        for length, shorter in pairwise([*lengths, 0])
+    ]
 
 
 def can_capture(step: PackedStep) -> bool:

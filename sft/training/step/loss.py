@@ -1,6 +1,7 @@
 """From the last hidden states to the loss: the LM head, a few tokens at a time, and the routers' auxiliary loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +25,8 @@ class ChunkedHead:
         softcap = getattr(config, "final_logit_softcapping", None)
         # Dividing both by the temperature divides the capped logits by it.
         self._scale, self._softcap = scale / loss.temperature, softcap and softcap / loss.temperature
-        self._logprobs = compile_for_any_length(_logprobs) if compiled else _logprobs
-        self._logits_gradient = compile_for_any_length(_logits_gradient) if compiled else _logits_gradient
+        self._logprobs = _compile_for_chunks(_logprobs) if compiled else _logprobs
+        self._logits_gradient = _compile_for_chunks(_logits_gradient) if compiled else _logits_gradient
 
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -67,6 +68,12 @@ def router_loss(router_logits: Sequence[Tensor], attention_mask: Tensor, config:
     """The one that TRL takes for every mixture of experts."""
     experts, top_k = router_logits[0].shape[-1], config.get_text_config().num_experts_per_tok
     return load_balancing_loss_func(tuple(router_logits), experts, top_k, attention_mask)
+
+
+def _compile_for_chunks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A chunk of one token would be compiled again, in the middle of training."""
+    compiled = compile_for_any_length(function)
+    return lambda logits, *more: (compiled if len(logits) > 1 else function)(logits, *more)
 
 
 def _final_logits(logits: Tensor, scale: float, softcap: float | None) -> Tensor:

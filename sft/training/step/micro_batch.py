@@ -1,6 +1,6 @@
 """A batch's sequences, packed end to end into as few micro-batches as fit."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sft.training.objectives import Example
+
+MAX_PADDING_LENGTH = 128
+"""Longer padding is several sequences, so that its positions stay within any model's context."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class MicroBatch:
     num_targets: Tensor
     """In the whole optimizer step."""
     max_sequences: int
-    """No fewer than it holds. Its padding counts as a sequence."""
+    """No fewer than it holds. Its padding counts too."""
     max_seqlen: int
     sampled: Tensor | None = None
     """`Example.sampled` of the next token. Only the loss reads it, so it is not among `tensors`."""
@@ -47,8 +50,13 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu and device.type == "cuda" else tensor
 
 
-def pack(sequences: Sequence[Example], num_targets: int, max_tokens: int, multiple: int = 1) -> list[MicroBatch]:
-    """Each is padded to a `multiple`. A sequence that is longer than `max_tokens` gets a micro-batch of its own."""
+def pack(
+    sequences: Sequence[Example], num_targets: int, max_tokens: int, padded_lengths: Collection[int] = ()
+) -> list[MicroBatch]:
+    """A sequence that is longer than `max_tokens` gets a micro-batch of its own.
+
+    Each is padded to the shortest of `padded_lengths` that holds it, if one does.
+    """
     groups: list[list[Example]] = []
     room = 0
     for sequence in sequences:
@@ -57,14 +65,15 @@ def pack(sequences: Sequence[Example], num_targets: int, max_tokens: int, multip
             room = max_tokens
         groups[-1].append(sequence)
         room -= len(sequence.input_ids)
-    return [_concatenate(group, max(num_targets, 1), multiple) for group in groups]
+    return [_concatenate(group, max(num_targets, 1), padded_lengths) for group in groups]
 
 
-def _concatenate(sequences: list[Example], num_targets: int, multiple: int) -> MicroBatch:
+def _concatenate(sequences: list[Example], num_targets: int, padded_lengths: Collection[int]) -> MicroBatch:
     length = sum(len(sequence.input_ids) for sequence in sequences)
     sampled = [sequence.sampled for sequence in sequences if sequence.sampled is not None]
-    if padding := -length % multiple:
-        sequences = [*sequences, Example([0] * padding, [0.0] * padding)]
+    padding = min((padded for padded in padded_lengths if padded >= length), default=length) - length
+    pieces = (min(left, MAX_PADDING_LENGTH) for left in range(padding, 0, -MAX_PADDING_LENGTH))
+    sequences = [*sequences, *(Example([0] * piece, [0.0] * piece) for piece in pieces)]
     input_ids: list[int] = []
     position_ids: list[int] = []
     weights: list[float] = []
