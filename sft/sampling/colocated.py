@@ -82,6 +82,8 @@ class ColocatedSampler(Sampler):
         offloader.release_cache()  # The engine's weights take the room of the gradients.
         timer.lap("release_cache")
         self._make_room_to_wake(timer)
+        if self._mode == "park_all":  # The bus is busy for longer than the weight sync takes, so it starts first.
+            offloader.offload("park_optimizer", self.model, self._get_optimizer())
         engine.wake("weights")
         timer.lap("wake_weights")
         checksum = engine.update_weights(self._stream_while_offloading())
@@ -184,6 +186,8 @@ class ColocatedSampler(Sampler):
         buckets = weight_stream(self.model, self.plan.bucket_bytes, self._offloader.read)
         # The first bucket maps the shared memory, which the driver would hold up until the offloading had ended.
         yield next(buckets)
+        if self._mode == "park_all":  # The driver clears freed memory, which would otherwise hold up the KV cache.
+            self._offloader.free_optimizer()
         self._offloader.offload(self._mode, self.model, self._get_optimizer())
         for bucket in buckets:
             if self.plan.offload_before_sync and sum(t.nbytes for t in bucket.values()) > self.plan.bucket_bytes:

@@ -71,6 +71,11 @@ class Offloader:
         """The weight's values, on the GPU or in RAM."""
         return self._weights.read(weight)
 
+    def free_optimizer(self) -> None:
+        """Ahead of `free_gpu`, if its state has been offloaded."""
+        self._optimizer.free_gpu()
+        self.release_cache()
+
     def free_gpu(self) -> None:
         self._optimizer.free_gpu()
         self._weights.free_gpu()
