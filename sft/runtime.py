@@ -19,7 +19,10 @@ def run_in_background(name: str, function: Callable[[], T]) -> "Future[T]":
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Inside, a full garbage collection leaves out all that imports and plans have made, which takes it a second."""
+    """Inside, garbage collections skip all that existed before. Going through the imports alone takes about a second.
+
+    Garbage that existed stays too, so first collect any that is large.
+    """
     gc.freeze()
     try:
         yield

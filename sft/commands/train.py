@@ -1,5 +1,6 @@
 """`sft train`. Run as a module, it is one rank of `--gpus`."""
 
+import gc
 import os
 from dataclasses import replace
 
@@ -62,6 +63,7 @@ def train_rank(
     reward_function: ScoreFunction | None = None,
 ) -> None:
     """The cheap checks come first, before torch is imported."""
+    gc.collect()  # An earlier run of this process may have left its model on the GPU.
     with log_to_stderr(), preload_vllm(settings, dist.world_size) as use_preloaded:
         inputs = load_inputs(settings, dist, score_function, reward_function=reward_function)
         if dist.is_main:

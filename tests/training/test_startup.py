@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from sft.model.footprint import GIB
 from sft.run.training_log import read_steps
 from sft.sampling.plan import Workload
 from sft.settings import Settings, resolve
+from sft.training import prepare
 from sft.training.plan import Hardware, PlanOptions
 from sft.training.plan import plan as make_plan
 from sft.training.startup import (
@@ -204,3 +206,21 @@ def test_a_checkpoint_that_was_overwritten_during_the_run_does_not_become_best(j
 
     with pytest.raises(InputError, match="has changed since it was scored"):
         job(score)
+
+
+def test_a_run_frees_the_model_of_the_one_before_it_plans_its_own_memory(job, monkeypatch):
+    models, alive, plan_job, train = [], [], prepare.plan_job, Trainer.train
+
+    def count_and_plan(*arguments, **options):
+        alive.append(sum(model() is not None for model in models))
+        return plan_job(*arguments, **options)
+
+    def note_and_train(trainer, *arguments, **options):
+        models.append(weakref.ref(trainer.model))
+        return train(trainer, *arguments, **options)
+
+    monkeypatch.setattr(prepare, "plan_job", count_and_plan)
+    monkeypatch.setattr(Trainer, "train", note_and_train)
+    for name in ("first", "second"):
+        job(name=name, max_steps=1)
+    assert (len(models), alive) == (2, [0, 0])
