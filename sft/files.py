@@ -49,6 +49,11 @@ def staged(path: Path) -> Iterator[Path]:
         _delete(partial)
 
 
+def is_on_local_disk(path: Path) -> bool:
+    """Network and FUSE file systems have no device of their own. Nor have a few local ones."""
+    return os.major(path.stat().st_dev) != 0
+
+
 def flush_so_far(folder: Path) -> None:
     """For files that other threads are still writing, and may rename."""
     for path in list(folder.iterdir()):

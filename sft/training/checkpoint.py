@@ -31,7 +31,10 @@ from sft.run.selection import BestCheckpointPolicy
 from sft.sampling.host_memory import PinnedPool
 
 _SECONDS_BETWEEN_FLUSHES = 1
-"""Linux would leave the disk idle until gigabytes of the files are waiting in RAM."""
+"""Linux would leave the disk idle until gigabytes of the files are waiting in RAM.
+
+Only a local disk is flushed so. A mounted bucket would upload the whole file each time.
+"""
 
 
 class Checkpointer:
@@ -197,7 +200,7 @@ class CheckpointWriter:
                     return
                 with ThreadPoolExecutor(thread_name_prefix="checkpoint-files") as threads:
                     running = [threads.submit(write, folder) for write in writes]
-                    while futures.wait(running, _SECONDS_BETWEEN_FLUSHES).not_done:
+                    while files.is_on_local_disk(folder) and futures.wait(running, _SECONDS_BETWEEN_FLUSHES).not_done:
                         files.flush_so_far(folder)
                 for ended in running:
                     ended.result()

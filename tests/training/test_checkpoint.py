@@ -44,6 +44,7 @@ def test_files_are_flushed_while_they_are_written_and_a_failure_of_that_fails_th
             raise OSError(errno.EIO, "Linux reports this only once")
 
     monkeypatch.setattr("sft.training.checkpoint._SECONDS_BETWEEN_FLUSHES", 0.01)
+    monkeypatch.setattr("sft.files.is_on_local_disk", lambda path: True)
     monkeypatch.setattr("os.fsync", fail_once)
     with writer.writing(tmp_path / "checkpoint-1") as folder:
         folder.mkdir()
