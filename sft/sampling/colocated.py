@@ -82,7 +82,7 @@ class ColocatedSampler(Sampler):
         offloader.release_cache()  # The engine's weights take the room of the gradients.
         timer.lap("release_cache")
         self._make_room_to_wake(timer)
-        if self._mode == "park_all":  # The bus is busy for longer than the weight sync takes, so it starts first.
+        if self._mode == "park_all":  # Offloading takes longer than waking and the weight sync together.
             offloader.offload("park_optimizer", self.model, self._get_optimizer())
         engine.wake("weights")
         timer.lap("wake_weights")
@@ -185,6 +185,7 @@ class ColocatedSampler(Sampler):
     def _stream_while_offloading(self) -> Iterator[Bucket]:
         buckets = weight_stream(self.model, self.plan.bucket_bytes, self._offloader.read)
         # The first bucket maps the shared memory, which the driver would hold up until the offloading had ended.
+        # With everything to offload, waiting for the optimizer's part costs less than leaving the bus idle.
         yield next(buckets)
         if self._mode == "park_all":  # The driver clears freed memory, which would otherwise hold up the KV cache.
             self._offloader.free_optimizer()

@@ -44,7 +44,7 @@ def pinned_empty(size: int) -> torch.Tensor:
         logger.warning("RAM is short, so it is not pinned and swaps take longer.")
         return torch.empty(size, dtype=torch.uint8)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # Huge pages are locked and freed in half the time, where the kernel has them.
+    with suppress(OSError, AttributeError):  # Huge pages are locked and freed in half the time, where there are any.
         pages.madvise(mmap.MADV_HUGEPAGE)
     host = torch.frombuffer(pages, dtype=torch.uint8).zero_()  # Touching them on all cores makes locking them quick.
     runtime: Any = torch.cuda.cudart()

@@ -35,7 +35,7 @@ def optimizer_tensors(optimizer: Any) -> list[torch.Tensor]:
 
 
 class Offloader:
-    """The trainer's side of a swap, which calls these methods in their order here."""
+    """The trainer's side of a swap: `release_cache`, `offload`, `free_gpu`, and afterwards `reload` and `wait`."""
 
     def __init__(self, device: torch.device, fixed: FixedModel | None = None, pinned: PinnedPool | None = None) -> None:
         self._device, self._fixed = device, fixed

@@ -1,5 +1,6 @@
 """Compiling our Triton kernels in the background while the model loads. The first step would wait for each in turn."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -11,12 +12,11 @@ from sft.runtime import run_in_background
 from sft.training.prepare import TrainJob
 from sft.training.step.attention import kernel_warm_ups
 
+logger = logging.getLogger(__name__)
+
 
 def start_compiling(job: TrainJob) -> "list[Future[None]]":
-    """A kernel that fails does so again at its first use, which reports it.
-
-    This also starts Inductor's workers. Until they are up, it would compile its own kernels one by one.
-    """
+    """Start a thread for each kernel, and Inductor's workers, without which it compiles its own one by one."""
     if not torch.cuda.is_available():
         return []
     warm_ups: list[Callable[[], object]] = []
@@ -35,4 +35,7 @@ def start_compiling(job: TrainJob) -> "list[Future[None]]":
 
 def _run_on(device: int, warm_up: Callable[[], object]) -> None:
     torch.cuda.set_device(device)
-    warm_up()
+    try:
+        warm_up()
+    except Exception:  # It fails again at its first use, where the step can fall back or report it.
+        logger.debug("Compiling a kernel ahead of its use failed.", exc_info=True)

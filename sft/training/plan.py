@@ -69,7 +69,7 @@ class PlanOptions:
     """Whether the model's step is known not to wait for the GPU. That of others may turn out to, once it runs."""
     adapter: bool = False
     random_batches: bool = True
-    """Whether a step's lengths are a random draw from those given. Rollouts are shorter, and a sampler may sort."""
+    """Whether a step's lengths are an even draw from those given. Rollouts are shorter, and rows may be weighted."""
     max_tokens: int = _MAX_GPU_TOKENS
     """In a micro-batch on a GPU, unless one row has more."""
 
@@ -87,7 +87,7 @@ class StepPlan:
     """In one packed micro-batch. None for padded micro-batches."""
     why_not_packed: str | None = None
     least_usual_tokens: int = 0
-    """Few micro-batches are shorter."""
+    """Few micro-batches are shorter, so such lengths get fewer CUDA graphs. With 0, each gets one."""
 
     def __str__(self) -> str:
         recomputed = ", with activation checkpointing" if self.activation_checkpointing else ""

@@ -156,7 +156,8 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
     revision = run_in_background("model-hash", lambda: info.revision)
     launcher = cache(partial(choose_eval_launcher, settings))
     rendered = cache(partial(render_for_training, inputs, info, dist))
-    if dist.world_size == 1 and not inputs.run.read_record():  # The revision has nothing to differ from.
+    if dist.world_size == 1 and not inputs.run.read_record():
+        # A new run has no revision to differ from and cannot be finished, so these need not wait for the hash.
         launcher()
         rendered()
     inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": revision.result()}))
@@ -251,7 +252,7 @@ def plan_job(
         allow_graphs=not pack_length,
         suits_long_graphs=not_packed is None and suits_long_graphs(model),
         adapter=has_adapter(model),
-        random_batches=not (rollouts or orders_rows_itself(fields)),
+        random_batches=not (rollouts or mix.is_weighted or orders_rows_itself(fields)),
     )
     answer_tokens = count_answer_tokens(settings, len(mix), workloads)
     if compiles := answer_tokens >= MANY_TOKENS and not settings.engine_is_url:

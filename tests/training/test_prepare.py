@@ -194,3 +194,10 @@ def test_a_base_model_learns_to_stop_and_is_served_the_same_prompt(job, model_di
     assert (evaluation["predictions"], evaluation["rows"][0]["finish_reasons"]) == (["4"], ["stop"])
     turns, tokenizer = [{"role": "user", "content": "2+2="}], AutoTokenizer.from_pretrained(result["best_model"])
     assert tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False) == "2+2="
+
+
+def test_a_weighted_mix_has_no_usual_length_of_a_step(steady_model, tmp_path):
+    paths = [str(tiny.write_dataset(tmp_path / f"{name}.json")) for name in "ab"]
+    weighted = [{"path": path, "weight": weight} for path, weight in zip(paths, (5, 1), strict=True)]
+    even, uneven = (prepare(model=steady_model, dataset=mix).plan.step.least_usual_tokens for mix in (paths, weighted))
+    assert even > 0 and uneven == 0

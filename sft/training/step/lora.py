@@ -59,8 +59,8 @@ class _Group:
         (name,) = layers[0].active_adapters
         a, b = ([getattr(layer, factor)[name].weight for layer in layers] for factor in ("lora_A", "lora_B"))
         self.adapters: list[Any] = a + b
-        self._a = _of_any_rank(torch.cat(a), dtype, features=1)
-        self._b = [_of_any_rank(factor, dtype, features=0) for factor in b]
+        self._a = _room_for_copy(torch.cat(a), dtype, features_dim=1)
+        self._b = [_room_for_copy(factor, dtype, features_dim=0) for factor in b]
         self._scale, self._bases = float(layers[0].scaling[name]), [layer.base_layer for layer in layers]
         self._quantization = [tensor for base in self._bases for tensor in _quantization(base.weight)]
         for index, layer in enumerate(layers):
@@ -105,10 +105,10 @@ class _LoraLinear:
         return output if bias is None else output + bias.to(output.dtype)
 
 
-def _of_any_rank(factor: Tensor, dtype: torch.dtype, features: int) -> Tensor:
-    """Room for a copy. As a Parameter it would have a static shape, and a sweep would compile again for each rank."""
+def _room_for_copy(factor: Tensor, dtype: torch.dtype, features_dim: int) -> Tensor:
+    """As a Parameter it would have a static shape, and a sweep would compile again for each LoRA rank."""
     copy = torch.empty_like(factor, dtype=dtype, requires_grad=True)
-    torch._dynamo.mark_static(copy, features)
+    torch._dynamo.mark_static(copy, features_dim)
     return copy
 
 
