@@ -1,5 +1,6 @@
 """`sft sweep`."""
 
+import gc
 import logging
 from contextlib import ExitStack
 
@@ -21,6 +22,7 @@ def run(settings: SweepSettings) -> int:
     """The cheap checks come first, before torch is imported."""
     if under_torchrun():
         raise InputError("A sweep starts each trial's ranks itself. Run it without torchrun, and give --gpus.")
+    gc.collect()  # An earlier run of this process may have left its model on the GPU.
     with log_to_stderr(), warn_once(), ExitStack() as stack:
         folder = SweepFolder(settings.run_path)
         folder.check_usable()

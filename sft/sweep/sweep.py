@@ -1,6 +1,5 @@
 """A whole sweep: plan every trial, train those that are new, and finish the winner."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -38,7 +37,6 @@ Runner = SharedEngineRunner | RanksRunner
 def run_sweep(
     folder: SweepFolder, trials: Sequence[Trial], inputs: Sequence[RunInputs], use_preloaded: UsePreloaded
 ) -> SweepSummary:
-    gc.collect()  # An earlier run of this process may have left its model on the GPU.
     dist = Distributed()
     groups = group_by_engine([replace(job, launcher=use_preloaded(job.launcher)) for job in plan_trials(inputs, dist)])
     jobs = {job.inputs.run.path.name: job for group in groups for job in group}
