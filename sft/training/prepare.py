@@ -6,7 +6,7 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -154,12 +154,14 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
     info = load_model_info(settings, dist.broadcast(lambda: pinned_revisions(inputs.run).model))
     info = info.with_tokens(settings.add_tokens)
     revision = run_in_background("model-hash", lambda: info.revision)
-    launcher = cache(partial(choose_eval_launcher, settings))
-    rendered = cache(partial(render_for_training, inputs, info, dist))
+
+    @cache
+    def choose_launcher_and_render() -> tuple[Launcher | None, RenderedSplits]:
+        return choose_eval_launcher(settings), render_for_training(inputs, info, dist)
+
     if dist.world_size == 1 and not inputs.run.read_record():
-        # A new run has no revision to differ from and cannot be finished, so these need not wait for the hash.
-        launcher()
-        rendered()
+        # A new run has no revision to differ from and cannot be finished, so this need not wait for the hash.
+        choose_launcher_and_render()
     inputs = replace(inputs, revisions=inputs.revisions.model_copy(update={"model": revision.result()}))
     _check_ranks_agree(inputs, dist)
     dist.broadcast(inputs.check_same_run)
@@ -168,7 +170,8 @@ def prepare_job(inputs: RunInputs, dist: Distributed) -> TrainJob | None:
         if dist.is_main:
             warn_of_changed_scorer(inputs.run, inputs.scorer)
         return None
-    return plan_job(inputs, info, launcher=launcher(), rendered=rendered(), dist=dist)
+    launcher, rendered = choose_launcher_and_render()
+    return plan_job(inputs, info, rendered, launcher, dist)
 
 
 def render_for_training(inputs: RunInputs, info: ModelInfo, dist: Distributed) -> RenderedSplits:
