@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def run_in_background(name: str, function: Callable[[], T]) -> "Future[T]":
-    """In a thread of its own, which the interpreter waits for as it exits."""
+    """In a thread of its own, which the interpreter waits for as it exits. It does not wait for `in_thread`'s."""
     thread = ThreadPoolExecutor(1, name)
     result = thread.submit(function)
     thread.shutdown(wait=False)
