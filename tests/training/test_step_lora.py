@@ -79,7 +79,7 @@ def test_qlora_compiled_and_captured_gives_pefts_gradients(tmp_path):
     trainer = stock_trainer(model, tmp_path, BATCHES[0], "cuda")
     expected = [by_trl(trainer, batch) for batch in BATCHES]
     packed = [PackedStep(model, SFT.loss, 256, checkpointing) for checkpointing in (False, True)]
-    for step in [*packed, CudaGraphStep(PackedStep(model, SFT.loss, 512), 4, 200, least_usual_tokens=512)]:
+    for step in [*packed, CudaGraphStep(PackedStep(model, SFT.loss, 256), 4, 200)]:
         for batch, wanted in zip(BATCHES, expected, strict=True):
             assert distance(by_step(step, model, batch), wanted) < 0.1
 
