@@ -80,6 +80,19 @@ def test_fused_kernels_and_graphs_are_as_close_to_fp32_as_trl_in_bf16(tmp_path, 
             assert distance(by_step(step, model, batch), wanted) < allowed
 
 
+@pytest.mark.gpu
+def test_padding_up_to_a_far_longer_graph_changes_no_gradient(tmp_path):
+    batches = [rows([200, 60]), rows([200, 200, 110, 5], seed=1)]  # They get the graphs of 512 and 1,024 tokens.
+    model = steady(Qwen3Config).bfloat16().float()
+    trainer = stock_trainer(model, tmp_path, batches[0], "cuda")
+    exact = [(batch, by_trl(trainer, batch)) for batch in batches]
+    packed = PackedStep(model.bfloat16(), SFT.loss, 1024)
+    unpadded = max(distance(by_step(packed, model, batch), wanted) for batch, wanted in exact)
+    graphs = CudaGraphStep(packed, 4, 200, least_usual_tokens=1024)
+    padded = max(distance(by_step(graphs, model, batch), wanted) for batch, wanted in exact)
+    assert padded < 1.5 * unpadded < 0.2
+
+
 def test_lengths_that_are_seldom_needed_get_few_graphs():
     assert list(map(len, graph_inputs(1792, 1440, 32, 120))) == [1792, 1664, 1536, 1024, 512, 256, 128]
     assert list(map(len, graph_inputs(640, 0, 32, 120))) == [640, 512, 384, 256, 128]
