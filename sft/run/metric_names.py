@@ -6,9 +6,11 @@ from sft.run.evaluation import Evaluation
 
 
 def describe_scores(evaluation: Evaluation, scorers: str) -> str:
-    """With several scorers, `final` repeats the first one's score, which is given only once."""
-    names = name_evaluation_metrics(evaluation, scorers)
-    metrics = {names[key]: value for key, value in evaluation.metrics.items()}
+    """Each score once: `final` may repeat a scorer's, and a mean over one of several sets repeats that set's."""
+    names, shown = name_evaluation_metrics(evaluation, scorers), evaluation.metrics
+    if len(evaluation.sets) > 1:
+        shown = {key: value for key, value in shown.items() if len(evaluation.pooled_sets(key)) != 1}
+    metrics = {names[key]: value for key, value in shown.items()}
     intervals = {names[key]: bounds for key, bounds in evaluation.intervals.items()}
     return evaluation.model_copy(update={"metrics": metrics, "intervals": intervals}).describe()
 

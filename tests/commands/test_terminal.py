@@ -86,6 +86,21 @@ def test_a_piped_run_says_what_will_happen_then_each_score_once_then_what_to_do(
     assert re.search(f"Trainer at step 4: .*train_loss {NUMBER}", log)
 
 
+@pytest.mark.parametrize(
+    ("second", "names"),
+    [
+        ("", ["exact", "a_exact", "b_exact"]),
+        (", guard: true", ["a_exact", "b_exact"]),
+        (", score: number", ["score", "a_exact", "b_number", "b_valid"]),
+    ],
+)
+def test_a_mean_is_shown_only_if_it_covers_several_sets(command, second, names):
+    Path("b.jsonl").write_text('{"prompt": "one and one", "res": "2"}\n{"prompt": "two and one", "res": "3"}\n')
+    _, err = command(f"eval --model model --eval_dataset '{{a: {{path: test.jsonl}}, b: {{path: b.jsonl{second}}}}}'")
+    (scores,) = [line for line in err.splitlines() if "Scores of" in line]
+    assert re.findall(rf"(\w+) {NUMBER} \[", scores) == names
+
+
 def test_a_terminal_has_one_bar_which_is_gone_at_the_end(command):
     with terminal_as_stderr() as terminal:
         out, _ = command(f"{TRAIN} --output_dir run")
