@@ -188,7 +188,7 @@ class ColocatedSampler(Sampler):
         # With everything to offload, waiting for the optimizer's part costs less than leaving the bus idle.
         yield next(buckets)
         if self._mode == "park_all":  # The driver clears freed memory, which would otherwise hold up the KV cache.
-            self._offloader.free_optimizer()
+            self._offloader.free_gpu()
         self._offloader.offload(self._mode, self.model, self._get_optimizer())
         for bucket in buckets:
             if self.plan.offload_before_sync and sum(t.nbytes for t in bucket.values()) > self.plan.bucket_bytes:

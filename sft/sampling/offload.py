@@ -71,12 +71,8 @@ class Offloader:
         """The weight's values, on the GPU or in RAM."""
         return self._weights.read(weight)
 
-    def free_optimizer(self) -> None:
-        """Ahead of `free_gpu`, if its state has been offloaded."""
-        self._optimizer.free_gpu()
-        self.release_cache()
-
     def free_gpu(self) -> None:
+        """Free what has been offloaded so far. More may be offloaded afterwards."""
         self._optimizer.free_gpu()
         self._weights.free_gpu()
         self.release_cache()

@@ -126,9 +126,9 @@ def test_weights_that_are_synced_from_ram_are_the_same(job, fake_engine, monkeyp
     assert "Trying again" not in (served["output_dir"] / "logs/train.log").read_text()
 
 
-@pytest.mark.parametrize("swap", ["park_nothing", "park_all"])
+@pytest.mark.parametrize(("swap", "frees"), [("park_nothing", 1), ("park_all", 2)])
 def test_with_less_room_than_planned_the_optimizer_leaves_first_and_nothing_changes(
-    job, fake_engine, monkeypatch, swap
+    job, fake_engine, monkeypatch, swap, frees
 ):
     roomy, free_gpu = job(name="roomy"), Offloader.free_gpu
     monkeypatch.setattr(Offloader, "free_bytes", lambda self: -1)
@@ -137,7 +137,7 @@ def test_with_less_room_than_planned_the_optimizer_leaves_first_and_nothing_chan
     assert fake_engine.calls == [
         "start",
         "sleep",
-        *["free_gpu", "weights", "free_gpu", "kv_cache", "sleep"] * 3,
+        *["free_gpu", "weights", *["free_gpu"] * frees, "kv_cache", "sleep"] * 3,
         "stop",
     ]
     assert tiny.evaluation(tight["output_dir"], 4)["checksum"] == tiny.evaluation(roomy["output_dir"], 4)["checksum"]
@@ -256,5 +256,5 @@ def test_the_trainer_holds_still_while_the_engine_starts_or_falls_asleep(job, mo
     wanted = {"start", "free_gpu", "reload", "/wake_up", "/sleep"}
     order = [event["route"] for event in mock_vllm.journal() if event["route"] in wanted]
     back = ["/sleep", "reload"]
-    assert order == ["start", "/sleep", *["/wake_up", "free_gpu", "/wake_up", *back] * 2]
+    assert order == ["start", "/sleep", *["/wake_up", "free_gpu", "free_gpu", "/wake_up", *back] * 2]
     assert "--kv-cache-memory-bytes" in mock_vllm.journal("start")[0]["argv"]

@@ -16,8 +16,9 @@ def test_ties_views_and_values_survive(device):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     offloader = Offloader(device)
     for _ in range(2):
-        offloader.offload("park_all", model, None)
-        offloader.free_gpu()
+        for mode in ("park_optimizer", "park_all"):
+            offloader.offload(mode, model, None)
+            offloader.free_gpu()
         held = sum(tensor.untyped_storage().nbytes() for tensor in model_tensors(model))
         offloader.reload()
         assert held == 0
