@@ -8,7 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from sft.settings.adapter import AdapterSettings
 from sft.settings.base import Flag, Group, Location
 from sft.settings.parsing import parse_yaml
-from sft.settings.trainer_fields import RESERVED_TRAINER_FIELDS
+from sft.settings.trainer_fields import OPEN_TRAINER_FIELDS
+from sft.settings.unknown import describe_wrong_fields, is_surely_wrong_field
 
 
 class RecipeSettings(AdapterSettings, Group):
@@ -58,9 +59,9 @@ class RecipeSettings(AdapterSettings, Group):
             fields = None
         if not isinstance(fields, dict):
             raise ValueError("""give a mapping, such as '{"weight_decay": 0.1}'""")
-        for name in fields:
-            if name in RESERVED_TRAINER_FIELDS:
-                raise ValueError(f"{name} is set by sft; {RESERVED_TRAINER_FIELDS[name]}")
+        others = [str(name) for name in fields if name not in OPEN_TRAINER_FIELDS]
+        if any(map(is_surely_wrong_field, others)):
+            raise ValueError(describe_wrong_fields(others))
         return fields
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The error for unknown flags and config keys. It names all of them, each with what to use instead."""
+"""The errors for unknown flags, config keys and fields of `--trainer`. Each names all, with what to use instead."""
 
 import json
 import shlex
@@ -7,10 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from sft.errors import InputError, suggestion
-from sft.settings.other_tools import OTHER_MEANINGS, pointer, tool_of, trainer_field
+from sft.settings.other_tools import OTHER_MEANINGS, POINTERS, RENAMED_TRAINER_FIELDS, pointer, tool_of, trainer_field
+from sft.settings.trainer_fields import OPEN_TRAINER_FIELDS, RESERVED_TRAINER_FIELDS
 
 _TYPO_CUTOFF = 0.7
 """A flag that is less alike than this is another setting, and a wrong guess misleads."""
+_FIELD_TYPO_CUTOFF = 0.85
+"""A field that is less alike than this may be one that a newer transformers has added."""
 
 
 def refuse_unknown(flags: Collection[str], typed: Mapping[str, Any], in_file: Mapping[str, Any], config: str) -> None:
@@ -43,12 +46,33 @@ def refuse_unknown(flags: Collection[str], typed: Mapping[str, Any], in_file: Ma
         if name in in_file:
             names_by_advice.setdefault(advice, []).append(name)
     if tool:
-        heading = f"{config} is a config file for {tool}. docs/migrating.md in sft's manual translates its settings."
+        heading = f"{config} is a config file for {tool}. docs/migrating.md in sft's source translates its settings."
     else:
         where = f", counting keys in {config}" if unknown.keys() - typed.keys() else ""
         heading = f"{len(unknown)} unknown flags{where}. --help lists the known ones."
     lines = [f"  {', '.join(names)}: {advice}" for advice, names in names_by_advice.items()]
     raise InputError("\n".join([heading, *lines]))
+
+
+def is_surely_wrong_field(name: str) -> bool:
+    """Whether `--trainer` can refuse it without importing TRL."""
+    if name in OPEN_TRAINER_FIELDS:
+        return False
+    is_typo = suggestion(name, [*OPEN_TRAINER_FIELDS, *RESERVED_TRAINER_FIELDS], cutoff=_FIELD_TYPO_CUTOFF)
+    return name in POINTERS or name in RENAMED_TRAINER_FIELDS or bool(is_typo)
+
+
+def describe_wrong_fields(names: Collection[str]) -> str:
+    """For fields that `--trainer` does not take. It lacks its full stop, as a validator's message does."""
+
+    def sentence(name: str) -> str:
+        if name in RESERVED_TRAINER_FIELDS:
+            return f"{name} is set by sft; {RESERVED_TRAINER_FIELDS[name]}."
+        advice = f"use {RENAMED_TRAINER_FIELDS[name]}" if name in RENAMED_TRAINER_FIELDS else POINTERS.get(name)
+        guess = suggestion(name, [*OPEN_TRAINER_FIELDS, *RESERVED_TRAINER_FIELDS], cutoff=_TYPO_CUTOFF)
+        return f"SFTConfig has no field {name!r}{f'; {advice}.' if advice else f'.{guess}'}"
+
+    return " ".join([*map(sentence, names), "Correct it" if len(names) == 1 else "Correct them"])
 
 
 def _trainer_advice(fields: Mapping[str, Any], has_trainer: bool) -> str:

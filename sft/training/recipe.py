@@ -9,8 +9,9 @@ from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import SFTConfig
 
-from sft.errors import InputError, one_line, suggestion
+from sft.errors import InputError, one_line
 from sft.settings import Settings
+from sft.settings.unknown import describe_wrong_fields
 from sft.training.optimizer import ADAMW_8BIT
 from sft.training.plan import StepPlan, TrainPlan
 
@@ -22,9 +23,9 @@ def trainer_fields(settings: Settings) -> dict[str, Any]:
     """`--trainer`, with each value in its field's type. SFTConfig checks no types, and YAML reads `1e-2` as text."""
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(SFTConfig) if field.init}
     fields = dict(settings.trainer)
+    if unknown := [name for name in fields if name not in types]:
+        raise InputError(f"--trainer: {describe_wrong_fields(unknown)}.")
     for name, value in settings.trainer.items():
-        if name not in types:
-            raise InputError(f"--trainer: SFTConfig has no field {name!r}.{suggestion(str(name), types)}")
         if types[name] in (int, float, bool, int | None, float | None, bool | None):
             try:
                 fields[name] = TypeAdapter(types[name]).validate_python(value)

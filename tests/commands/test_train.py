@@ -58,6 +58,7 @@ def test_a_scorer_without_the_selected_key_is_refused_before_the_model_is_read(j
         ({"max_length": 5}, "row 1 has"),
         ({"max_length": 9999}, "--yarn_factor"),
         ({"trainer": {"weight_decai": 0.1}}, "Did you mean weight_decay"),
+        ({"trainer": {"yyy": 1, "zzz": 1}}, "no field 'yyy'.* no field 'zzz'"),
         ({"trainer": {"weight_decay": "much"}}, "valid number"),
         ({"trainer": {"report_to": "wandbb"}}, "wandbb"),
         ({"trainer": {"lr_scheduler_type": "cosine_with_min_lr"}}, "min_lr"),
