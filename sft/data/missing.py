@@ -22,6 +22,8 @@ def check_inputs_exist(settings: ModelSettings) -> None:
         raise InputError(f"--model {model} is not a folder. Name a model's folder or a Hub id.")
     if (adapter := flags.get("adapter")) in ("lora", "qlora") and not Path(adapter).is_dir():
         raise InputError(f"--adapter names an existing adapter. To train a new one, use --{adapter} RANK instead.")
+    if (template := settings.chat_template) and template.isidentifier() and not Path(template).exists():
+        raise InputError(f"--chat_template: There is no file {template}. Give a Jinja file, or use the model's own.")
     named = [("model", model if is_gguf(model) else None), ("chat_template", settings.chat_template)]
     for own in (flags, *blocks):
         sources = (spec.strip().rpartition(":")[0] for spec in own.get("score", "").split(","))

@@ -11,6 +11,7 @@ from sft.errors import InputError, suggestion
 from sft.settings.base import Group, flags_where
 from sft.settings.catalog import COMMANDS
 from sft.settings.config_file import is_config_file
+from sft.settings.help import CONFIG, describe
 from sft.settings.other_tools import COMMAND_POINTERS
 from sft.settings.parsing import flag_name
 from sft.settings.slurm import JOBS
@@ -38,7 +39,8 @@ def given_flags(name: str, words: Sequence[str]) -> dict[str, Any]:
     if given.keys() - {*command.settings.model_fields, "config"}:
         return given  # `resolve` names all unknown flags, which often explain the other faults.
     if bare := [flag for flag, value in values.items() if value is None]:
-        raise InputError(f"--{bare[0]} needs a value.")
+        meaning = CONFIG if bare[0] == "config" else describe(command, bare[0])
+        raise InputError(f"--{bare[0]} needs a value. {meaning}")
     surplus = operands
     if command.operand and not job:
         surplus = [] if command.takes_several else operands[1:]

@@ -7,7 +7,10 @@ from sft.settings.trainer_fields import BATCH_SIZE, OPEN_TRAINER_FIELDS, RESERVE
 
 _NAMES_BY_ADVICE = {
     "use --model": "base_model model_name model_name_or_path model_id model_path",
-    "use --dataset": "datasets dataset_name dataset_path data_path data_files dataset_dir train_file train_dataset",
+    "download that revision, and give its folder as --model": "model_revision revision_of_model",
+    "use --dataset": (
+        "datasets dataset_name dataset_path data_path data_files dataset_dir train_file train_data train_dataset"
+    ),
     "use --dataset OWNER/NAME:SUBSET": "dataset_config",
     "use --dataset NAME::SPLIT": "dataset_train_split",
     "use --eval_dataset": "test_datasets dataset_test_split validation_file",
@@ -19,7 +22,7 @@ _NAMES_BY_ADVICE = {
     "only answers carry loss; for loss on all of a text, use --text_key": "train_on_inputs train_on_prompt",
     "use --learning_rate": "lr",
     "use --epochs": "num_epochs",
-    BATCH_SIZE: "micro_batch_size train_batch_size",
+    BATCH_SIZE: "micro_batch_size train_batch_size gradient_accumulation",
     "use --lora RANK, or leave it out to train all weights": (
         "lora_r lora_rank r rank use_peft use_lora finetuning_type full_finetuning"
     ),
@@ -39,6 +42,9 @@ _NAMES_BY_ADVICE = {
     "use --patience": "early_stopping_patience early_stopping_steps",
     "use --seed": "random_state",
     "use --gpus": "num_processes num_gpus nproc_per_node",
+    "use --swap; by default sft offloads what it must": "offload cpu_offload",
+    "use `sft sweep`": "vary",
+    "use `sft --version`": "version",
     "use --tensor_parallel": "tensor_parallel_size vllm_tensor_parallel_size",
     "use --engine; by default vLLM is colocated": "use_vllm vllm_mode fast_inference infer_backend",
     "use --vllm, which takes the flags of `vllm serve`": "gpu_memory_utilization max_model_len enforce_eager",
@@ -47,7 +53,7 @@ _NAMES_BY_ADVICE = {
         "padding_free pad_to_sequence_len group_by_length"
     ),
     """use --trainer '{"report_to": "wandb"}' and W&B's variables, such as WANDB_PROJECT""": (
-        "use_wandb wandb_project wandb_entity wandb_name wandb_watch wandb_log_model"
+        "wandb use_wandb wandb_project wandb_entity wandb_name wandb_watch wandb_log_model"
     ),
     "sft picks the attention kernel": "flash_attention flash_attn attn_implementation",
     "sft picks the batch of an evaluation": "per_device_eval_batch_size eval_batch_size",
@@ -80,6 +86,7 @@ COMMAND_POINTERS = {
     "preprocess": "use `sft inspect`",
     "evaluate": "use `sft eval`",
     "help": "use `sft COMMAND --help`",
+    "version": "use `sft --version`",
     "env": "use `sft doctor`",
 }
 
@@ -104,6 +111,8 @@ def pointer(name: str, flags: Collection[str]) -> str | None:
     """What to do instead of `name`, in a command that has these `flags`. Advice that names no flag is on training."""
     if name not in POINTERS:
         return None
+    if POINTERS[name].startswith("use `sft"):
+        return POINTERS[name]
     if named := re.search(r"--(\w+)", POINTERS[name]):
         return POINTERS[name] if named[1] in flags else None
     return f"remove it: {POINTERS[name]}" if "trainer" in flags else None

@@ -85,7 +85,7 @@ def test_every_field_of_sftconfig_gets_text_that_can_be_typed_or_a_pointer_of_it
 
 def test_pointers_name_only_flags_and_commands_that_exist():
     texts = " ".join([*POINTERS.values(), *COMMAND_POINTERS.values()])
-    assert set(re.findall(r"--(\w+)", texts)) <= {*Settings.model_fields, "help"}
+    assert set(re.findall(r"--(\w+)", texts)) <= {*Settings.model_fields, "help", "version"}
     assert set(re.findall(r"`sft ([a-z]+)", texts)) <= cli.COMMANDS.keys()
     assert not COMMAND_POINTERS.keys() & cli.COMMANDS.keys()
 
@@ -112,6 +112,12 @@ def test_pointers_name_only_flags_and_commands_that_exist():
         ("train lora.yml", "--config lora.yml"),
         ("lora.yml", "--config lora.yml"),
         ("dpo", "use TRL"),
+        ("version", "use `sft --version`"),
+        ("inspect --vary '{lora: [1]}'", "Unknown flag --vary. Use `sft sweep`."),
+        (f"{BASE} --push_to_hub", "--push_to_hub needs a value. OWNER/NAME"),
+        (f"{BASE} --config", "--config needs a value. A YAML"),
+        ("--model m --dataset owner/rows --chat_template chatml", "Give a Jinja file"),
+        ("sweep --model m --dataset o/rows --vary '{trainer.weight_decy: [1]}'", "Did you mean weight_decay?"),
     ],
 )
 def test_a_habit_gets_one_line_with_a_pointer_that_fits_the_command(error_of, line, advice):
@@ -119,6 +125,24 @@ def test_a_habit_gets_one_line_with_a_pointer_that_fits_the_command(error_of, li
     assert advice in error
     assert error.count("\n") == 1
     assert "SECRET" not in error
+
+
+def test_all_wrong_fields_of_trainer_are_named_at_once_as_the_settings_are_read():
+    fields = {"lr": 1, "optim": "sgd", "warmup_ratio": 0.1, "hub_token": "SECRET", "weight_decy": 0, "zzz": 1}
+    with pytest.raises(InputError) as raised:
+        resolve(Settings, {"model": "m", "dataset": "d.json", "trainer": fields})
+    assert str(raised.value) == (
+        "--trainer: SFTConfig has no field 'lr'; use --learning_rate. "
+        "SFTConfig has no field 'warmup_ratio'; use warmup_steps. "
+        "hub_token is set by sft; put tokens in HF_TOKEN, which is never written down. "
+        "SFTConfig has no field 'weight_decy'. Did you mean weight_decay? "
+        "SFTConfig has no field 'zzz'. Correct them."
+    )
+
+
+def test_a_field_that_a_newer_transformers_may_have_is_left_for_trl_to_judge():
+    fields = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {}}  # Those of 5.27.
+    assert resolve(Settings, {"model": "m", "dataset": "d.json", "trainer": fields}).trainer == fields
 
 
 def test_all_unknown_flags_and_keys_are_named_at_once(error_of):
