@@ -9,6 +9,7 @@ from sft.errors import EXIT_UNSCORED
 from sft.log import escape_control_chars
 from sft.run.comparison import Comparison
 from sft.run.inherit import policy_of
+from sft.run.metric_names import describe_scores
 from sft.run.ranking import Ranking, rank_runs
 from sft.run.report.evaluations import RowTable
 from sft.run.report.page import write_page
@@ -27,7 +28,7 @@ def find_winner(trials: Sequence[Trial], results: Sequence[TrialResult]) -> Tria
 
 class SweepSummary:
     def __init__(self, folder: SweepFolder, trials: Sequence[Trial]) -> None:
-        self._folder, self._rows = folder, RowTable()
+        self._folder, self._rows, self._scorers = folder, RowTable(), trials[0].settings.score
         self._results = read_results(trials)
         runs = {trial.name: trial.run for trial in trials}
         self._views = []
@@ -61,7 +62,8 @@ class SweepSummary:
         if winner := self.winner_summary:
             lines += [f"Warning: {winner.folder.name}: {warning}" for warning in winner.warnings()]
             if winner.test:
-                lines.append(f"Test set, {winner.folder.name} at step {winner.test.step}: {winner.test.describe()}")
+                scores = describe_scores(winner.test, self._scorers)
+                lines.append(f"Test set, {winner.folder.name} at step {winner.test.step}: {scores}")
         lines.append(f"Comparison: {self._folder.comparison}")
         lines.append(f"Best model: {self._folder.best}" if self.winner else "No best model: no trial has a score.")
         return escape_control_chars("\n".join(lines))

@@ -9,6 +9,7 @@ from sft.distributed.context import Distributed
 from sft.engine.launch.docker.host import chown_to_user
 from sft.engine.launch.preload import UsePreloaded
 from sft.errors import OutOfMemory
+from sft.log import file_logger, log_to_file
 from sft.run.inherit import policy_of
 from sft.run.rescore import rescore_run
 from sft.runtime import frozen_heap
@@ -67,6 +68,8 @@ def run_sweep(
         folder.link_best(winner)
         summary = SweepSummary(folder, trials)
         summary.write_comparison()
+        with log_to_file(folder.workspace.logs / "sweep.log"):
+            file_logger.info("Result:\n%s", summary.text())
     return summary
 
 
