@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sft.evaluation.eval_set import EvalSuite
 from sft.run.evaluation import Evaluation, swap_seconds
-from sft.run.metric_names import describe_scores, name_evaluation_metrics
+from sft.run.metric_names import describe_scores, name_beside_training_loss
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class LatestScore(NamedTuple):
 
     @classmethod
     def of(cls, evaluation: Evaluation, eval_suite: EvalSuite, metric: str) -> "LatestScore":
-        name = name_evaluation_metrics(evaluation, _scorers(eval_suite))[metric]
+        name = name_beside_training_loss(evaluation, _scorers(eval_suite))[metric]
         seconds = sum(spent for phase, spent in evaluation.seconds.items() if phase != "start")
         return cls(evaluation.step, name, evaluation.metrics[metric], seconds)
 

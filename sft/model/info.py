@@ -90,8 +90,8 @@ def load_model_info(settings: ModelSettings, revision: str | None = None) -> Mod
         raise
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
-            f"Cannot load --model {name} ({one_line(error):.300}). Check the name, HF_TOKEN if it is gated, "
-            "and --trust_remote_code if it brings its own code."
+            f"Cannot load --model {name} ({one_line(error):.300}). {_describe_missing_folder(Path(name))}Check the "
+            "name, HF_TOKEN if it is gated, and --trust_remote_code if it brings its own code."
         ) from error
     generation = text_config = config.get_text_config()
     with suppress(OSError):  # Not every model has a generation_config.json.
@@ -178,6 +178,14 @@ def stop_ids_of(config: PreTrainedConfig) -> list[int]:
 
 def context_length(config: PreTrainedConfig) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+
+
+def _describe_missing_folder(path: Path) -> str:
+    """A mistyped `runs/first` has the form of a Hub id."""
+    if path.exists() or not path.parent.is_dir():
+        return ""
+    guess = suggestion(str(path), [str(other) for other in path.parent.glob("*/")], cutoff=0.8)
+    return f"There is no such folder, so it was taken for a Hub id.{guess} "
 
 
 def _find_repos(settings: ModelSettings, revision: str | None) -> tuple[Repo | None, Repo]:

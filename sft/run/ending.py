@@ -24,7 +24,7 @@ def log_ending(summary: RunSummary) -> None:
     elif summary.untested:
         logger.info("Next, give the same `sft train` command again, to score the test set.")
     elif summary.against_baseline in ("worse", "unclear"):
-        logger.info("Next, read the answers in the report, or try the model: sft chat %s", folder)
+        logger.info("Next, read the report, or try the model: sft chat %s", folder)
     elif summary.best_model:
         logger.info("Next, try the model: sft chat %s", folder)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sft.data.splits import Splits
 from sft.errors import InputError
-from sft.run.folder import RunFolder
+from sft.run.folder import SWEEP_RECORD, RunFolder
 from sft.run.record import RunRecord
 from sft.run.rows import load_pinned_rows, recorded_revisions
 from sft.run.selection import BestCheckpointPolicy
@@ -78,11 +78,20 @@ def locate_model(path: str | Path, *, local_only: bool = False) -> ModelRef:
     run = RunFolder(folder)
     if record := run.read_record():
         return ModelRef(str(run.best), run.best, run, record, record.best_step, names_run=True)
+    _refuse_sweep(Path(path))
     run = RunFolder(folder.parent)
     if record := run.read_record():
         steps = {run.best: record.best_step} | {run.checkpoint(step): step for step in run.checkpoints()}
         return ModelRef(str(folder), folder, run, record, steps.get(folder))
     return ModelRef(str(folder), folder)
+
+
+def _refuse_sweep(folder: Path) -> None:
+    if (folder / SWEEP_RECORD).exists() and any(folder.glob("*=*/run.json")):
+        raise InputError(
+            f"{folder} is a sweep, which comparison.html in it ranks. Name one trial's folder, or {folder / 'best'} "
+            "for the winner's model."
+        )
 
 
 def best_if_run(name: str) -> str:
@@ -131,6 +140,7 @@ def inherit_system_prompt(settings: S) -> S:
 def open_run(path: str) -> RunFolder:
     run = RunFolder(Path(path))
     if not run.read_record():
+        _refuse_sweep(Path(path))
         raise InputError(f"{path} is not a run of sft: it has no run.json of ours. Name a run's folder.")
     return run
 

@@ -7,12 +7,17 @@ from sft.run.evaluation import Evaluation
 
 def describe_scores(evaluation: Evaluation, scorers: str) -> str:
     """Each score once: `final` may repeat a scorer's, and a mean over one of several sets repeats that set's."""
-    names, shown = name_evaluation_metrics(evaluation, scorers), evaluation.metrics
+    names, shown = name_beside_training_loss(evaluation, scorers), evaluation.metrics
     if len(evaluation.sets) > 1:
         shown = {key: value for key, value in shown.items() if len(evaluation.pooled_sets(key)) != 1}
     metrics = {names[key]: value for key, value in shown.items()}
     intervals = {names[key]: bounds for key, bounds in evaluation.intervals.items()}
     return evaluation.model_copy(update={"metrics": metrics, "intervals": intervals}).describe()
+
+
+def name_beside_training_loss(evaluation: Evaluation, scorers: str) -> dict[str, str]:
+    """For the terminal, whose progress has a `loss` of its own."""
+    return name_evaluation_metrics(evaluation, scorers) | {"loss": "evaluation loss"}
 
 
 def name_evaluation_metrics(evaluation: Evaluation, scorers: str) -> dict[str, str]:

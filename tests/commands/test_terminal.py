@@ -168,6 +168,27 @@ def test_a_sweep_gives_each_warning_once(command):
     assert re.fullmatch(r"Next, try the best model: sft chat \S*sweep/\S+", said[-1])
 
 
+def test_a_sweep_logs_its_table_names_its_test_score_and_is_not_taken_for_a_run(command):
+    out, _ = command(f"sweep {TRAIN} --test_dataset test.jsonl --output_dir sweep --vary '{{lora: [2, 4]}}'")
+    assert out in Path("sweep/logs/sweep.log").read_text()
+    assert re.search(r"^Test set, lora=\d at step \d: exact ", out, re.MULTILINE)
+    for words in ("chat", "report", "eval", "eval --model", "export --format merged --output merged"):
+        _, err = command(f"{words} sweep", status=2)
+        assert "sweep is a sweep" in err and "sweep/best" in err
+    command("eval --model sweep/best")
+
+
+def test_a_mistyped_run_is_not_only_blamed_on_the_hub(command):
+    shutil.copytree("model", "runs/tickets")
+    _, err = command("eval --model runs/tikets --dataset test.jsonl", status=2)
+    assert "There is no such folder, so it was taken for a Hub id. Did you mean runs/tickets?" in err
+
+
+def test_the_evaluations_loss_is_told_apart_from_the_training_loss(command):
+    _, err = command(f"{TRAIN} --text_key prompt --output_dir run")
+    assert "Step 4/4: loss " in err and "Step 4: evaluation loss " in err
+
+
 def test_training_on_rollouts_shows_the_reward_and_leaves_the_rest_to_the_log(command):
     _, err = command(f"{TRAIN} --objective grpo --rollouts 2 --batch_size 2 --output_dir run")
     assert "4 steps of 2 prompts with 2 rollouts each" in err and "sft: Step 4/4: reward " in err
@@ -195,7 +216,7 @@ def test_train_and_evaluate_leaves_logging_warnings_and_bars_as_they_were(job, c
             "Training helped: exact (`final` in the table) went from 0.0000 to 1.0000 at step 2.",
             "try",
         ),
-        ({0: "a", 2: "b"}, "Training made the model worse: ", "read the answers"),
+        ({0: "a", 2: "b"}, "Training made the model worse: ", "read the report"),
         ({2: "a"}, "The best exact (`final` in the table) is 1.0000 at step 2.", "try"),
     ],
 )
