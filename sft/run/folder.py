@@ -253,6 +253,11 @@ class RunFolder:
         return self._evaluations / f"eval_{step}.json"
 
 
+def trial_runs(sweep: Path) -> list[RunFolder]:
+    """Those of every grid that has run in a sweep's folder."""
+    return [RunFolder(record.parent) for record in sorted(sweep.glob("*=*/run.json"))]
+
+
 def _read(path: Path) -> Evaluation:
     try:
         return Evaluation.model_validate_json(path.read_bytes())

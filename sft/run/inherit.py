@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sft.data.splits import Splits
 from sft.errors import InputError
-from sft.run.folder import SWEEP_RECORD, RunFolder
+from sft.run.folder import SWEEP_RECORD, RunFolder, trial_runs
 from sft.run.record import RunRecord
 from sft.run.rows import load_pinned_rows, recorded_revisions
 from sft.run.selection import BestCheckpointPolicy
@@ -87,7 +87,7 @@ def locate_model(path: str | Path, *, local_only: bool = False) -> ModelRef:
 
 
 def _refuse_sweep(folder: Path) -> None:
-    if (folder / SWEEP_RECORD).exists() and any(folder.glob("*=*/run.json")):
+    if (folder / SWEEP_RECORD).exists() and trial_runs(folder):
         raise InputError(
             f"{folder} is a sweep, which comparison.html in it ranks. Name one trial's folder, or {folder / 'best'} "
             "for the winner's model."

@@ -10,7 +10,7 @@ from typing import Any
 from sft import files
 from sft.errors import Diverged, InputError, NoSignal, OutOfMemory
 from sft.run.adapter import resolve_adapter
-from sft.run.folder import SWEEP_RECORD, RunFolder
+from sft.run.folder import SWEEP_RECORD, RunFolder, trial_runs
 from sft.run.inherit import inherit_system_prompt, policy_of
 from sft.run.output import check_outside_records
 from sft.run.resume import can_resume_newest, unscored_steps
@@ -60,14 +60,10 @@ class SweepFolder:
         if self.path.is_file() or (self.workspace.has_files() and not self._is_ours()):
             raise InputError(f"{self.path} is not empty and is not a sweep of sft. Choose another --output_dir.")
 
-    def runs(self) -> list[RunFolder]:
-        """Those of every grid that has run here."""
-        return [RunFolder(record.parent) for record in sorted(self.path.glob("*=*/run.json"))]
-
     def place(self, trials: Sequence[Trial]) -> list[Trial]:
         """A grid that has gained a key has new names, so a trial is found again by the flags that its run recorded."""
         names = {trial.name for trial in trials}
-        others = {run.path.name: run.read_record() for run in self.runs() if run.path.name not in names}
+        others = {run.path.name: run.read_record() for run in trial_runs(self.path) if run.path.name not in names}
         ignored = flags_where(Settings, affects_result=False) - {"dataset"}
         placed = []
         for trial in trials:

@@ -9,12 +9,12 @@ from sft.data.missing import check_inputs_exist
 from sft.distributed.context import Distributed
 from sft.errors import InputError
 from sft.run.adapter import resolve_adapter
+from sft.run.folder import trial_runs
 from sft.run.inherit import inherit_system_prompt
 from sft.run.record import Revisions
 from sft.settings import Settings
 from sft.settings.paths import same_value
 from sft.settings.training import RecipeSettings, StoppingSettings
-from sft.sweep.folder import SweepFolder
 from sft.sweep.grid import Trial
 from sft.training.inputs import RunInputs, load_inputs
 
@@ -67,6 +67,6 @@ def naming(trial: str) -> Iterator[None]:
 
 def _begun(settings: Settings) -> Iterator[tuple[str, Revisions]]:
     """The model and the revisions of each run in the trial's sweep. A trial that is added later must match them."""
-    for run in SweepFolder(settings.run_path.parent).runs():
+    for run in trial_runs(settings.run_path.parent):
         if run.has_begun() and (record := run.read_record()):
             yield record.settings.get("model", ""), record.revisions
