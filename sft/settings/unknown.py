@@ -14,6 +14,7 @@ _TYPO_CUTOFF = 0.7
 """A flag that is less alike than this is another setting, and a wrong guess misleads."""
 _FIELD_TYPO_CUTOFF = 0.85
 """A field that is less alike than this may be one that a newer transformers has added."""
+_FIELDS = [*OPEN_TRAINER_FIELDS, *RESERVED_TRAINER_FIELDS]
 
 
 def refuse_unknown(flags: Collection[str], typed: Mapping[str, Any], in_file: Mapping[str, Any], config: str) -> None:
@@ -55,10 +56,8 @@ def refuse_unknown(flags: Collection[str], typed: Mapping[str, Any], in_file: Ma
 
 
 def is_surely_wrong_field(name: str) -> bool:
-    """Whether `--trainer` can refuse it without importing TRL."""
-    if name in OPEN_TRAINER_FIELDS:
-        return False
-    is_typo = suggestion(name, [*OPEN_TRAINER_FIELDS, *RESERVED_TRAINER_FIELDS], cutoff=_FIELD_TYPO_CUTOFF)
+    """For a name outside `OPEN_TRAINER_FIELDS`: whether `--trainer` can refuse it without importing TRL."""
+    is_typo = suggestion(name, _FIELDS, cutoff=_FIELD_TYPO_CUTOFF)
     return name in POINTERS or name in RENAMED_TRAINER_FIELDS or bool(is_typo)
 
 
@@ -69,7 +68,7 @@ def describe_wrong_fields(names: Collection[str]) -> str:
         if name in RESERVED_TRAINER_FIELDS:
             return f"{name} is set by sft; {RESERVED_TRAINER_FIELDS[name]}."
         advice = f"use {RENAMED_TRAINER_FIELDS[name]}" if name in RENAMED_TRAINER_FIELDS else POINTERS.get(name)
-        guess = suggestion(name, [*OPEN_TRAINER_FIELDS, *RESERVED_TRAINER_FIELDS], cutoff=_TYPO_CUTOFF)
+        guess = suggestion(name, _FIELDS, cutoff=_TYPO_CUTOFF)
         return f"SFTConfig has no field {name!r}{f'; {advice}.' if advice else f'.{guess}'}"
 
     return " ".join([*map(sentence, names), "Correct it" if len(names) == 1 else "Correct them"])
